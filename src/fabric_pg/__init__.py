@@ -1,0 +1,49 @@
+"""Named process groups, checked collectives and real aborts for Lightning Fabric and Trainer."""
+
+import torch as _torch
+
+from fabric_pg._attach import accept_in_cli as _accept_in_cli
+from fabric_pg._collective import GlooCollective, TorchCollective
+from fabric_pg._control.abort import Abort, AbortState, AbortTorchDistributed
+from fabric_pg._errors import (
+    AbortedError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    GroupClosedError,
+    GroupError,
+    GroupExistsError,
+    MismatchError,
+    NotAMemberError,
+    PeerFailedError,
+    UnknownGroupError,
+)
+from fabric_pg._group import Group
+from fabric_pg._ops.work import Work
+
+__all__ = [
+    "Abort",
+    "AbortState",
+    "AbortTorchDistributed",
+    "AbortedError",
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "GlooCollective",
+    "Group",
+    "GroupClosedError",
+    "GroupError",
+    "GroupExistsError",
+    "MismatchError",
+    "NotAMemberError",
+    "PeerFailedError",
+    "TorchCollective",
+    "UnknownGroupError",
+    "Work",
+]
+
+# Tracebacks and pickles show the public names, so the private modules are free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+# Both are asked before any collective is constructed, and both concern our own classes only.
+_torch.serialization.add_safe_globals([GlooCollective, Group, TorchCollective])
+_accept_in_cli(TorchCollective)

@@ -1,0 +1,139 @@
+"""Every private name of torch that the package uses."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch.distributed import ProcessGroup, Store
+
+# torch's stubs leave out most of these two modules.
+_native: Any = _distributed_c10d
+_c10d: Any = dist.distributed_c10d
+
+Backend = Any
+GlooDevice = Any
+NativeWork = Any
+
+CPU = torch.device("cpu")
+CUDA = torch.device("cuda")
+
+
+def options(operation: str, **fields: Any) -> Any:
+    """The options of a native operation: `options("Reduce", rootRank=0)` gives a `ReduceOptions`."""
+    result = getattr(_native, f"{operation}Options")()
+    for field, value in fields.items():
+        setattr(result, field, value)
+    return result
+
+
+def new_gloo_device(interface: str | None) -> GlooDevice:
+    # Never lazy: an abort closes connections, and would have to make the missing ones first.
+    if interface is None:
+        return _native.ProcessGroupGloo.create_default_device(lazy_init=False)
+    return _native.ProcessGroupGloo.create_device(interface=interface, lazy_init=False)
+
+
+def new_gloo_backend(store: Store, rank: int, size: int, devices: Sequence[GlooDevice], seconds: float) -> Backend:
+    """Blocks until all members have connected."""
+    settings = _native.ProcessGroupGloo._Options()
+    settings._devices = list(devices)
+    settings._threads = 2 * len(devices)
+    settings._timeout = timedelta(seconds=seconds)
+    return _native.ProcessGroupGloo(store, rank, size, settings)
+
+
+def set_gloo_timeout(backend: Backend, seconds: float) -> None:
+    backend._set_default_timeout(timedelta(seconds=seconds))
+
+
+def new_nccl_backend(store: Store, rank: int, ranks: Sequence[int], name: str, seconds: float) -> Backend:
+    """Returns at once. NCCL connects, and takes GPU memory, on the first call."""
+    settings = _native.ProcessGroupNCCL.Options()
+    settings._timeout = timedelta(seconds=seconds)
+    settings.global_ranks_in_group = list(ranks)
+    settings.group_name = name
+    return _native.ProcessGroupNCCL(store, rank, len(ranks), settings)
+
+
+def new_process_group(store: Store, backend: Backend, name: str, description: str) -> ProcessGroup:
+    group: Any = ProcessGroup(store, backend.rank(), backend.size())
+    kind = getattr(ProcessGroup.BackendType, backend.name().upper())
+    group._set_default_backend(kind)
+    for device in (CPU, CUDA) if is_gloo(backend) else (CUDA,):
+        group._register_backend(device, kind, backend)
+    group._set_group_name(name)
+    group._set_group_desc(description)
+    return group  # type: ignore[no-any-return]
+
+
+def backends_of(group: ProcessGroup) -> list[Backend]:
+    """The distinct backends behind a group, without the wrapper of `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
+    wrapped = (group._get_backend(device) for device in group._device_types)
+    backends = (getattr(backend, "wrapped_pg", backend) for backend in wrapped)
+    return list({id(backend): backend for backend in backends}.values())
+
+
+def is_gloo(backend: Backend) -> bool:
+    return isinstance(backend, _native.ProcessGroupGloo)
+
+
+def backend_name(group: ProcessGroup) -> str:
+    """'nccl' if that is what the group's CUDA tensors travel by, else 'gloo'."""
+    return "nccl" if any(backend.name() == "nccl" for backend in backends_of(group)) else "gloo"
+
+
+def gloo_context_count(backend: Backend) -> int:
+    return len(backend.options._devices)
+
+
+def sender_of(work: NativeWork) -> int:
+    return int(work._source_rank())
+
+
+def timeout_of(group: ProcessGroup) -> float | None:
+    for backend in backends_of(group):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return float(backend.options._timeout.total_seconds())
+    return None
+
+
+def default_store() -> Store:
+    return _c10d._get_default_store()  # type: ignore[no-any-return]
+
+
+def registered_groups() -> list[ProcessGroup]:
+    """All groups in torch's process-wide tables."""
+    return list(_c10d._world.pg_map)
+
+
+def is_registered(group: ProcessGroup) -> bool:
+    return group in _c10d._world.pg_map
+
+
+def register(group: ProcessGroup, ranks: Sequence[int]) -> None:
+    """Enter a group in torch's tables, where DDP, `DeviceMesh` and `torch.distributed.*` look it up."""
+    world, name, backend = _c10d._world, group.group_name, backend_name(group)
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    world.pg_names[group] = name
+    world.pg_backend_config[group] = str(_c10d.BackendConfig(dist.Backend(backend)))
+    world.pg_to_tag[group] = f"ptd:{name}"
+    for tag in ("", f"ptd:{name}"):
+        world.tags_to_pg.setdefault(tag, []).append(group)
+    _native._register_process_group(name, group)
+    world.pg_map[group] = (backend, group.get_group_store())
+
+
+def unregister(group: ProcessGroup) -> None:
+    """Undo `register`. Unlike `destroy_process_group`, this never waits for the backend."""
+    world = _c10d._world
+    if world.pg_map.pop(group, None) is None:
+        return
+    for table in (world.pg_group_ranks, world.pg_names, world.pg_backend_config):
+        del table[group]
+    del world.tags_to_pg[world.pg_to_tag.pop(group)]
+    world.tags_to_pg[""].remove(group)
+    _native._unregister_process_group(group.group_name)

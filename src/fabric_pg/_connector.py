@@ -1,0 +1,217 @@
+"""Connects the members of a group, and disconnects them."""
+
+import functools
+import hashlib
+import json
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup, Store
+
+from fabric_pg import _compat
+from fabric_pg._compat import Backend, GlooDevice
+from fabric_pg._control import blame
+from fabric_pg._control.abort import REAP_SECONDS, log
+from fabric_pg._control.board import LEFT, own_connection
+from fabric_pg._control.departure import prepare_to_close
+from fabric_pg._control.job import Job
+from fabric_pg._control.ledger import Wait
+from fabric_pg._control.waiting import await_transfer, failing_the_job, meet, roll_call
+from fabric_pg._ops.channel import Channel
+from fabric_pg._ops.members import Members
+from fabric_pg._ops.plan import calling_line
+from fabric_pg._settings import Settings
+from fabric_pg._site import Site
+from fabric_pg._threads import Deadline, Task, all_at_once
+from fabric_pg._transports import gloo_device
+from fabric_pg._transports.gloo import GlooTransport
+from fabric_pg._transports.nccl import NcclTransport
+from fabric_pg._transports.pieces import LocalTransport
+from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
+
+T = TypeVar("T")
+
+# Connecting takes milliseconds once all have met. A short group timeout must not cut it off on a busy host.
+_CONNECT_SECONDS = 60.0
+
+
+def require_backend(backend: str) -> None:
+    if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+        raise ValueError("`backend` is 'nccl', which needs a CUDA GPU and a torch built with NCCL. Use 'gloo'.")
+
+
+def connect_natively(job: Job, connect: Callable[[], T]) -> T:
+    """Run one of torch's blocking constructors, with a way out."""
+    task = Task("connect", connect)
+    await_transfer(job, task)
+    if isinstance(task.error, RuntimeError):
+        raise BrokenConnectionError(str(task.error))
+    return task.result()
+
+
+class Connector:
+    """Each group gets a private Gloo backend for our calls, and a process group for the user's."""
+
+    def __init__(self, job: Job, site: Site, settings: Settings, prefix: str) -> None:
+        self.job = job
+        self.site = site
+        self._settings = settings
+        self._prefix = prefix
+        self._transport_name = gloo_device.resolve_transport(settings.transport)
+        self._times_made: Counter[str] = Counter()
+        self._devices: list[GlooDevice] = []
+        self._idle_stores: list[Store] = []
+        self._channels: list[Channel] = []
+        self._lock = threading.Lock()
+
+    def open(
+        self,
+        name: str,
+        ranks: tuple[int, ...],
+        backend: str | None = None,
+        timeout: float | None = None,
+        borrowed: ProcessGroup | None = None,
+    ) -> Channel:
+        """Blocks until all of `ranks` have come. `borrowed` becomes the group's process group."""
+        job, timeout = self.job, timeout or self.site.timeout
+        backend = _compat.backend_name(borrowed) if borrowed else backend or self.site.backend
+        require_backend(backend)
+        job.raise_if_failed()
+        members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
+        channel = functools.partial(Channel, job, members, key, timeout, self._settings.check, self._transport_name)
+        if job.line is not None:
+            job.line.submit(lambda board: board.declare(name, ranks))
+        if members.index < 0:
+            return channel()
+        process_group = (
+            BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
+        )
+        if members.size == 1:
+            return self._keep(channel(LocalTransport(), process_group))
+        host = self._connect(members, key, backend, timeout, process_group)
+        nccl = NcclTransport(process_group.get) if backend == "nccl" else None
+        return self._keep(channel(host, process_group, nccl))
+
+    def channels(self) -> list[Channel]:
+        """All that hold connections, which includes a destroyed one while it waits for its last calls."""
+        return list(self._channels)
+
+    def close(self, channels: Sequence[Channel]) -> None:
+        deadline = Deadline(self._settings.teardown_timeout)
+        self.stop_calls(channels, deadline, patient=True)
+        self.job.await_abort(deadline)
+        for channel in channels:
+            self.job.ledger.forget_group(channel.key)
+        self.disconnect(channels, deadline)
+        for channel in set(channels).intersection(self._channels):
+            self._channels.remove(channel)
+
+    def stop_calls(self, channels: Sequence[Channel], deadline: Deadline, patient: bool) -> None:
+        for channel in channels:
+            channel.is_closed = True
+        groups = {channel.key: channel.members.ranks for channel in channels if channel.members.index >= 0}
+        prepare_to_close(self.job, groups, deadline, patient)
+
+    def disconnect(self, channels: Sequence[Channel], deadline: Deadline) -> None:
+        aborted = self.job.failure is not None
+        if aborted:
+            deadline = Deadline(min(deadline.remaining, REAP_SECONDS))
+        steps = [functools.partial(channel.close_host, deadline.remaining) for channel in channels]
+        steps += [functools.partial(it.process_group.close, aborted) for it in channels if it.process_group]
+        # NCCL shuts down in step with the other members, who may take their groups in another order.
+        for error in all_at_once("reaper", steps, deadline):
+            if not (aborted and isinstance(error, TimeoutError)):
+                log.warning("Could not close a process group: %r", error)
+
+    def release(self) -> None:
+        """Drop the sockets that all groups have shared."""
+        self._devices.clear()
+        self._idle_stores.clear()
+        self.site = replace(self.site, store=None)
+
+    def _keep(self, channel: Channel) -> Channel:
+        self._channels.append(channel)
+        return channel
+
+    def _next_key(self, name: str, ranks: tuple[int, ...]) -> str:
+        """Made only of what all members know alike, never of what else this rank has created."""
+        digest = hashlib.sha256(json.dumps([name, ranks]).encode()).hexdigest()[:20]
+        self._times_made[digest] += 1
+        return f"{digest}-{self._times_made[digest]}"
+
+    def _connect(
+        self, members: Members, key: str, backend: str, timeout: float, public: OwnedGroup | BorrowedGroup
+    ) -> Transport:
+        job = self.job
+        verb = "adopt" if isinstance(public, BorrowedGroup) else "create"
+        call = Call(verb, (repr(members.name), str(list(members.ranks))), number=0, source=calling_line())
+        wait = Wait(members.name, key, call, members.ranks, timeout)
+        job.ledger.begin(wait)
+        try:
+            with failing_the_job(job, wait):
+                notes = meet(job, wait, f"{verb} on {backend}", lambda: self._look_for_dead_end(wait))
+                if len(set(notes.values())) > 1:
+                    title = f"ranks disagree on how to open group {members.name!r}"
+                    advice = "Every member must make the same call, with the same `backend`."
+                    job.fail_and_raise(blame.for_disagreement(title, notes, advice, group=members.name, op=verb))
+                wait.timeout = wait.waited + max(timeout, _CONNECT_SECONDS)
+                host = connect_natively(job, lambda: GlooTransport(self._new_gloo(members, f"{key}/calls", timeout)))
+                connect_natively(job, public.get)
+                return host
+        finally:
+            job.ledger.end(wait)
+
+    def _look_for_dead_end(self, wait: Wait) -> None:
+        """Fail before the deadline if a missing member never will come."""
+        job = self.job
+        declared, beats = job.ask(lambda board: (board.declarations(wait.group, wait.peers), board.beats(wait.peers)))
+        dissenters = {rank for rank, ranks in declared.items() if tuple(ranks) != wait.peers}
+        if not dissenters and LEFT not in beats.values():
+            return
+        reports = roll_call(job, set(wait.peers))
+        if cause := blame.for_dead_end(job.rank, wait, declared, reports, job.roster):
+            job.fail_and_raise(cause)
+
+    def _plan_process_group(self, members: Members, key: str, backend: str, timeout: float) -> OwnedGroup:
+        # torch's name for it, which need only be unique in this process.
+        name = f"fabric_pg-{members.name}-{uuid.uuid4().hex[:12]}"
+
+        def make() -> ProcessGroup:
+            store = self._prefixed(self.site.store if members.size > 1 else None, f"{key}/public")
+            if backend == "nccl":
+                native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
+            else:
+                native = self._new_gloo(members, f"{key}/public", timeout)
+            return _compat.new_process_group(store, native, name, members.name)
+
+        return OwnedGroup(make, members.ranks, in_tables=self.site.default_group != "none" or self.site.is_attached)
+
+    def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
+        with self._lock:
+            self._devices = self._devices or gloo_device.open_devices()
+            # Gloo blocks its store's connection while it connects, so threads that open groups need one each.
+            store = self._idle_stores.pop() if self._idle_stores and members.size > 1 else None
+        if store is None and members.size > 1:
+            assert self.site.store is not None
+            store = own_connection(self.site.store)
+        backend = _compat.new_gloo_backend(
+            self._prefixed(store, key),
+            members.index,
+            members.size,
+            self._devices,
+            max(timeout, _CONNECT_SECONDS),
+        )
+        _compat.set_gloo_timeout(backend, timeout)
+        if store is not None:
+            self._idle_stores.append(store)
+        return backend
+
+    def _prefixed(self, store: Store | None, key: str) -> Store:
+        return dist.HashStore() if store is None else PrefixStore(f"{self._prefix}/{key}", store)

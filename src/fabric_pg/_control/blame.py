@@ -1,0 +1,173 @@
+"""From what the ranks report to whose fault it is. Pure functions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from fabric_pg._control.cause import Cause, name_ranks
+from fabric_pg._control.ledger import Report, Wait, WaitReport, describe
+from fabric_pg._control.roster import Roster
+from fabric_pg._errors import CollectiveTimeoutError, MismatchError, PeerFailedError
+from fabric_pg._transports.protocol import Call
+
+# Only the ranks that answered the roll call.
+Reports = Mapping[int, Report]
+
+
+def awaited(rank: int, wait: WaitReport, reports: Reports) -> list[int]:
+    """The peers that have not come to this call of `rank`."""
+
+    def has_come(peer: int) -> bool:
+        if peer not in reports or wait["number"] is None:
+            return False
+        return reports[peer]["entered"].get(wait["key"], -1) >= wait["number"]
+
+    return [peer for peer in wait["peers"] if peer != rank and not has_come(peer)]
+
+
+def blocked_by(rank: int, reports: Reports) -> dict[int, WaitReport]:
+    """The peers for which `rank` stands still, each with the call in which it does."""
+    waits = reports[rank]["waits"] if rank in reports else []
+    return {peer: wait for wait in waits if wait["blocking"] for peer in awaited(rank, wait, reports)}
+
+
+def for_timeout(rank: int, wait: Wait, reports: Reports, roster: Roster) -> Cause:
+    """Follow who waits for whom, and blame those who wait for nobody."""
+    late = awaited(rank, describe(wait), reports)
+    lines = [f"{_place(describe(wait))} timed out after {wait.timeout:g} s on rank {rank}"]
+    if late:
+        lines.append(f"  rank {rank} waits for {name_ranks(late)}")
+    culprits, reached = [], list(late)
+    seen = {rank, *late}
+    for peer in reached:
+        blockers = blocked_by(peer, reports)
+        if not blockers:
+            culprits.append(peer)
+            continue
+        lines.append(f"  rank {peer} waits for {name_ranks(blockers)} in {_place(next(iter(blockers.values())))}")
+        reached.extend(other for other in blockers if other not in seen)
+        seen.update(blockers)
+    if culprits:
+        lines.append(f"{roster.describe(culprits)} never arrived.")
+        if silent := [peer for peer in culprits if peer not in reports]:
+            lines.append(f"No sign of life from {name_ranks(silent)}.")
+        else:
+            lines.append("If that much time is expected, raise `timeout`.")
+    elif late:
+        culprits = sorted(seen)
+        lines.append("These ranks wait for each other in a circle. Make their calls in one order on all ranks.")
+    else:
+        lines.append("All members arrived, but the data did not. Check the network, or raise `timeout`.")
+    return Cause(CollectiveTimeoutError, "\n".join(lines), tuple(culprits), wait.group, wait.call.op)
+
+
+def for_departure(rank: int, wait: Wait, reports: Reports, roster: Roster) -> Cause | None:
+    """Blame the awaited peers that have left the job, if any have."""
+    late = awaited(rank, describe(wait), reports)
+    left = [peer for peer in late if peer in reports and reports[peer]["left"]]
+    if not left:
+        return None
+    message = f"{roster.describe(left)} left the job while rank {rank} waited in {_place(describe(wait))}."
+    if last_words := next(filter(None, (reports[peer]["last_words"] for peer in left)), None):
+        message += f"\nIt was handling {last_words}"
+    else:
+        message += "\nDid it run out of data, or return early?"
+    return Cause(PeerFailedError, message, tuple(left), wait.group, wait.call.op)
+
+
+def for_dead_end(
+    rank: int, wait: Wait, declared: Mapping[int, list[int]], reports: Reports, roster: Roster
+) -> Cause | None:
+    """Why the group that `rank` is opening can never open, if that is certain.
+
+    Having given other ranks is not enough: the peer may yet destroy its group and open ours.
+    """
+    late = [peer for peer in awaited(rank, describe(wait), reports) if peer in reports]
+    dissenters = [peer for peer in late if tuple(declared.get(peer, wait.peers)) != wait.peers]
+    is_overdue = wait.waited >= wait.timeout - 0.5
+    if not any(is_overdue or reports[peer]["left"] or rank in blocked_by(peer, reports) for peer in dissenters):
+        return for_departure(rank, wait, reports, roster)
+    texts = {peer: f"ranks={ranks}" for peer, ranks in declared.items()}
+    title = f"ranks disagree on the members of group {wait.group!r}"
+    advice = "Every member must give the same `ranks`, in the same order."
+    return for_disagreement(title, texts, advice, group=wait.group, op=wait.call.op)
+
+
+def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roster, detail: str) -> Cause:
+    place = _place(describe(wait))
+    if silent := [peer for peer in wait.peers if peer != rank and peer not in reports]:
+        message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {place}: {detail}"
+        return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op)
+    if departure := for_departure(rank, wait, reports, roster):
+        return departure
+    if closed := [peer for peer in wait.peers if wait.key and wait.key not in reports[peer]["entered"]]:
+        message = f"{roster.describe(closed)} destroyed the group while rank {rank} waited in {place}."
+        return Cause(PeerFailedError, message, tuple(closed), wait.group, wait.call.op)
+    message = f"rank {rank} lost a connection in {place}, although all its peers are alive: {detail}"
+    return Cause(PeerFailedError, message, (), wait.group, wait.call.op)
+
+
+def for_mismatch(group: str, calls: Mapping[int, Call], members: Sequence[int]) -> Cause:
+    """`calls` is by global rank."""
+    numbers = {call.number for call in calls.values()}
+    texts = {rank: f"{call}, its call {call.number}" if len(numbers) > 1 else str(call) for rank, call in calls.items()}
+    first = calls[min(calls)]
+    subject = "a message" if first.number is None else f"call {min(filter(None, numbers))}"
+    title = f"ranks of group {group!r} disagree on {subject}"
+    if len(set(texts.values())) == 1:
+        return _for_pieces(title, group, calls, members)
+    if first.number is None:
+        advice = "The sender's and the receiver's tensor must have the same dtype and shape."
+    elif len(numbers) > 1:
+        advice = "A call that raised for a bad argument counts too. Did one rank catch that error and go on?"
+    else:
+        advice = (
+            "Every member must make the same calls in the same order. "
+            "Is one of these lines under a condition that differs between ranks?"
+        )
+    majority_op = Counter(call.op for call in calls.values()).most_common(1)[0][0]
+    sources = {rank: call.source for rank, call in calls.items()}
+    return for_disagreement(title, texts, advice, sources=sources, group=group, op=majority_op)
+
+
+def for_disagreement(
+    title: str,
+    texts: Mapping[int, str],
+    advice: str,
+    *,
+    sources: Mapping[int, str] | None = None,
+    group: str | None = None,
+    op: str | None = None,
+) -> Cause:
+    """Show who said what, and blame the minority, or everybody on a tie."""
+    rows: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, text in sorted(texts.items()):
+        rows[text, sources[rank] if sources else ""].append(rank)
+    table = [(name_ranks(ranks), *row) for row, ranks in sorted(rows.items(), key=lambda item: -len(item[1]))]
+    who, what = (max(len(row[column]) for row in table) for column in (0, 1))
+    lines = [f"  {ranks:{who}}  {text:{what}}  {source}".rstrip() for ranks, text, source in table]
+    (commonest, votes), (_, runner_up) = Counter(texts.values()).most_common(2)
+    culprits = [rank for rank, text in texts.items() if text != commonest or votes == runner_up]
+    return Cause(MismatchError, "\n".join([title, *lines, advice]), tuple(culprits), group, op)
+
+
+def _for_pieces(title: str, group: str, calls: Mapping[int, Call], members: Sequence[int]) -> Cause:
+    lines: list[str] = []
+    faults: Counter[int] = Counter()
+    for giver_index, giver in enumerate(members):
+        for taker_index, taker in enumerate(members):
+            given, taken = calls[giver].gives[taker_index], calls[taker].takes[giver_index]
+            if given != taken:
+                faults.update((giver, taker))
+                lines.append(
+                    f"  rank {giver} sends {given} ({calls[giver].source}), "
+                    f"rank {taker} expects {taken} ({calls[taker].source})"
+                )
+    culprits = tuple(rank for rank, count in faults.items() if count == max(faults.values()))
+    advice = "Each piece must have the dtype and shape of the tensor that receives it."
+    return Cause(MismatchError, "\n".join([title, *lines[:20], advice]), culprits, group, calls[members[0]].op)
+
+
+def _place(wait: WaitReport) -> str:
+    group = f"group {wait['group']!r}"
+    place = f"{wait['call']}, call {wait['number']} of {group}" if wait["number"] else f"{wait['call']} of {group}"
+    return f"{place} ({wait['source']})" if wait["source"] else place

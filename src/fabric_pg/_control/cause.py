@@ -1,0 +1,49 @@
+"""Why a job failed, in a form that travels between ranks."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fabric_pg._errors import (
+    AbortedError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerFailedError,
+)
+
+_KINDS = {kind.__name__: kind for kind in (AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError)}
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: type[CollectiveError]
+    message: str
+    ranks: tuple[int, ...] = ()
+    group: str | None = None
+    op: str | None = None
+
+    def error(self) -> CollectiveError:
+        """A new exception each time, so that tracebacks do not pile up in one."""
+        return self.kind(self.message, ranks=self.ranks, group=self.group, op=self.op)
+
+    def encode(self) -> str:
+        return json.dumps([self.kind.__name__, self.message, self.ranks, self.group, self.op])
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Cause":
+        kind, message, ranks, group, op = json.loads(data)
+        return cls(_KINDS[kind], message, tuple(ranks), group, op)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 2', 'ranks 0, 1, 3' or 'ranks 0-6, 8'."""
+    runs: list[list[int]] = []
+    ordered = sorted(ranks)
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = (f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
+    return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}"

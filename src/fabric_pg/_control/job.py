@@ -1,0 +1,122 @@
+"""One rank's view of the job: its peers, its progress, and the first failure."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn, TypeVar, cast
+
+from torch.distributed import Store
+
+from fabric_pg._control.board import FAILED, Board
+from fabric_pg._control.cause import Cause
+from fabric_pg._control.ledger import Ledger
+from fabric_pg._control.line import Line
+from fabric_pg._control.roster import Identity, Roster
+from fabric_pg._errors import AbortedError, CollectiveError, PeerFailedError
+from fabric_pg._threads import Deadline, Task
+
+T = TypeVar("T")
+
+# Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
+SLICE = 0.025
+
+
+class Job:
+    """A job of one rank has no store, and starts no thread until it fails."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        store: Store | None,
+        store_host: int | None,
+        abort: Callable[[Cause], None],
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.store_host = store_host
+        self.roster = Roster(rank, {rank: Identity.of_this_process()})
+        self.ledger = Ledger()
+        self.failure: Cause | None = None
+        self._abort: Callable[[Cause], None] | None = abort
+        self._aborting: Task[None] | None = None
+        self._lock = threading.RLock()
+        self.line = None if store is None else Line(lambda: Board.of_next_job(store, rank), self.lose_store)
+
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
+            raise self.failure.error()
+
+    def ask(self, request: Callable[[Board], T], deadline: Deadline | None = None) -> T:
+        """Make a store request. Raises the job's failure, or `TimeoutError` at the deadline."""
+        assert self.line is not None
+        outcome = self.line.submit(request)
+        while not outcome.poll(SLICE):
+            self.raise_if_failed()
+            if deadline is not None and not deadline.remaining:
+                raise TimeoutError("The job's store does not answer.")
+        self.raise_if_failed()
+        return cast(T, outcome.result())
+
+    def fail(self, cause: Cause, patience: float = 1.0) -> Cause:
+        """Fail the job on all ranks, unless it has failed already. Returns the first cause.
+
+        The cause is published before any socket closes, so that peers blame the right rank.
+        """
+        if self.failure is None and self.line is not None and self._abort is not None:
+            first = self.line.submit(lambda board: board.publish(cause))
+            if first.poll(patience):
+                cause = first.result() or cause
+        self.accept(cause)
+        return self.failure or cause
+
+    def fail_and_raise(self, cause: Cause) -> NoReturn:
+        raise self.fail(cause).error() from None
+
+    def fail_with(self, error: BaseException) -> None:
+        """Tell the peers that this rank raised."""
+        if self.failure is None:
+            message = f"{self.roster.describe([self.rank])} raised {format_error(error)}"
+            self.fail(Cause(PeerFailedError, message, (self.rank,)))
+
+    def abort(self, reason: str) -> None:
+        message = f"{self.roster.describe([self.rank])} aborted the job{': ' * bool(reason)}{reason}"
+        # A blocked call must be free within a quarter of a second, even if the store is slow.
+        self.fail(Cause(AbortedError, message, (self.rank,)), patience=0.15)
+
+    def accept(self, cause: Cause) -> None:
+        """Take a cause as this rank's first, and start the abort."""
+        with self._lock:
+            if self.failure is not None or self._abort is None:
+                return
+            abort, self.failure = self._abort, cause
+            if self.line is not None:
+                self.line.submit(lambda board: board.beat(FAILED))
+            self._aborting = Task("abort", lambda: abort(cause))
+
+    def lose_store(self, how: str) -> None:
+        if self.store_host in (None, self.rank):
+            self.accept(Cause(PeerFailedError, f"rank {self.rank} lost the job's store: {how}"))
+        else:
+            host = self.roster.describe([self.store_host])
+            message = f"{host} died, froze or was cut off, and the job's store with it: {how}"
+            self.accept(Cause(PeerFailedError, message, (self.store_host,)))
+
+    def await_abort(self, deadline: Deadline) -> bool:
+        with self._lock:
+            aborting = self._aborting
+        return aborting is None or aborting.poll(deadline.remaining)
+
+    def end(self) -> None:
+        """From here on no failure concerns this rank."""
+        with self._lock:
+            self._abort = None
+
+
+def format_error(error: BaseException) -> str:
+    """The exception in one line, then its traceback."""
+    summary = f"{type(error).__name__}{': ' * bool(str(error))}{error}".partition("\n")[0]
+    if isinstance(error, CollectiveError):
+        return summary
+    trace = "".join(traceback.format_exception(error))[-16000:]
+    return summary + "".join(f"\n  | {line}" for line in trace.splitlines())

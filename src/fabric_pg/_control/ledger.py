@@ -1,0 +1,97 @@
+"""This rank's progress: which calls it has entered, and what it is waiting for."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from fabric_pg._transports.protocol import Call
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """A call that has begun and not ended."""
+
+    group: str
+    # Tells this group from others of its name.
+    key: str
+    call: Call
+    # Global ranks.
+    peers: tuple[int, ...]
+    timeout: float
+    # Whether the program stands still for it. An asynchronous call blocks once it is waited for.
+    blocking: bool = True
+    # For NCCL calls, which end without any thread of ours looking on.
+    has_ended: Callable[[], bool] = lambda: False
+    started: float = field(default_factory=time.monotonic)
+    # Kept by the monitor, which leaves out the time for which the process was suspended.
+    waited: float = 0.0
+
+
+class WaitReport(TypedDict):
+    group: str
+    key: str
+    call: str
+    source: str
+    number: int | None
+    peers: list[int]
+    blocking: bool
+
+
+class Report(TypedDict):
+    """A rank's answer to a roll call."""
+
+    answers: int
+    left: bool
+    # The exception that the rank was handling as it left.
+    last_words: str
+    entered: dict[str, int]
+    waits: list[WaitReport]
+
+
+class Ledger:
+    """Any thread may use it: each change is one atomic operation on a dict."""
+
+    def __init__(self) -> None:
+        # By key, the last call entered in each open group. Opening the group is call 0.
+        self._entered: dict[str, int] = {}
+        self._waits: dict[Wait, None] = {}
+
+    def begin(self, wait: Wait) -> None:
+        self._waits[wait] = None
+        if wait.call.number is not None:
+            self._entered[wait.key] = wait.call.number
+
+    def end(self, wait: Wait) -> None:
+        self._waits.pop(wait, None)
+
+    def forget_group(self, key: str) -> None:
+        self._entered.pop(key, None)
+
+    def is_pending(self, wait: Wait) -> bool:
+        if wait.has_ended():
+            self.end(wait)
+        return wait in self._waits
+
+    def waits(self) -> list[Wait]:
+        """Asks nothing of the GPU, so it may include NCCL calls that have ended."""
+        return list(self._waits)
+
+    def pending(self) -> list[Wait]:
+        return [wait for wait in self.waits() if self.is_pending(wait)]
+
+    def report(self, answers: int, left: bool = False, last_words: str = "") -> Report:
+        waits = [describe(wait) for wait in self.pending()]
+        return Report(answers=answers, left=left, last_words=last_words, entered=dict(self._entered), waits=waits)
+
+
+def describe(wait: Wait) -> WaitReport:
+    return WaitReport(
+        group=wait.group,
+        key=wait.key,
+        call=str(wait.call),
+        source=wait.call.source,
+        number=wait.call.number,
+        peers=list(wait.peers),
+        blocking=wait.blocking,
+    )

@@ -1,0 +1,50 @@
+"""Seeing the end of the process, however it comes."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+class ExitHook:
+    """Calls `on_exit` once as the process ends, with the exception that ends it, if that can be known."""
+
+    def __init__(self, on_exit: Callable[[BaseException | None], None]) -> None:
+        self._on_exit: Callable[[BaseException | None], None] | None = on_exit
+        self._pid = os.getpid()
+        self._previous = sys.excepthook
+        sys.excepthook = self
+        # Hooks run last in, first out, so this runs before Lightning's, which has no deadline.
+        atexit.register(self._run)
+        # Forked workers skip `atexit`.
+        self._finalizer = None
+        if multiprocessing.parent_process() is not None:
+            self._finalizer = multiprocessing.util.Finalize(None, self._run, exitpriority=0)
+
+    def cancel(self) -> None:
+        self._on_exit = None
+        atexit.unregister(self._run)
+        if self._finalizer is not None:
+            self._finalizer.cancel()
+        # A hook that somebody has since wrapped stays in the chain, and only passes exceptions on.
+        while isinstance(sys.excepthook, ExitHook) and sys.excepthook._on_exit is None:
+            sys.excepthook = sys.excepthook._previous
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self._previous(kind, error, trace)
+        # At an interactive prompt an exception ends nothing.
+        if not hasattr(sys, "ps1") and not sys.flags.inspect:
+            self._run(error)
+
+    def _run(self, error: BaseException | None = None) -> None:
+        on_exit, self._on_exit = self._on_exit, None
+        if on_exit is not None and os.getpid() == self._pid:
+            error = error or sys.exc_info()[1]
+            on_exit(error if is_failure(error) else None)

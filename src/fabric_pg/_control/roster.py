@@ -1,0 +1,61 @@
+"""The process behind each rank."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from fabric_pg._control.cause import name_ranks
+
+
+class Identity(NamedTuple):
+    host: str
+    pid: int
+    # Equal where pids mean the same process. Containers can share a host name and not their pids.
+    pid_space: str
+
+    @classmethod
+    def of_this_process(cls) -> "Identity":
+        pid_space = host = socket.gethostname()
+        with contextlib.suppress(OSError):
+            pid_space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+        return cls(host, os.getpid(), pid_space)
+
+
+class Roster:
+    def __init__(self, rank: int, identities: Mapping[int, Identity]) -> None:
+        self._identities = identities
+        self._own = own = identities[rank]
+        self.neighbours = [
+            peer
+            for peer, other in sorted(identities.items())
+            if other.pid_space == own.pid_space and other.pid != own.pid
+        ]
+
+    def on_this_host(self) -> tuple[int, ...]:
+        return tuple(rank for rank, other in sorted(self._identities.items()) if other.host == self._own.host)
+
+    def ended(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` whose process is gone. Only neighbours can be seen."""
+        return [rank for rank in ranks if rank in self.neighbours and _has_ended(self._identities[rank].pid)]
+
+    def describe(self, ranks: Iterable[int]) -> str:
+        """'rank 2 (host a, pid 7)'."""
+        ranks = sorted(ranks)
+        if len(ranks) > 4 or not all(rank in self._identities for rank in ranks):
+            return name_ranks(ranks)
+        known = self._identities
+        return ", ".join(f"rank {rank} (host {known[rank].host}, pid {known[rank].pid})" for rank in ranks)
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False

@@ -1,0 +1,87 @@
+"""How every call waits, and what happens when the wait goes wrong. The monitor keeps the deadline."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from fabric_pg._control import blame
+from fabric_pg._control.blame import Reports
+from fabric_pg._control.board import Board
+from fabric_pg._control.job import SLICE, Job
+from fabric_pg._control.ledger import Report, Wait
+from fabric_pg._errors import CollectiveError
+from fabric_pg._threads import Deadline
+from fabric_pg._transports.protocol import BrokenConnectionError, DisagreementError, Transfer
+
+# How long a rank may take to answer a roll call before it counts as silent.
+ROLL_CALL_SECONDS = 2.0
+_LOOK_AROUND_SECONDS = 0.25
+
+
+def await_transfer(job: Job, transfer: Transfer) -> None:
+    while not transfer.poll(SLICE):
+        job.raise_if_failed()
+
+
+@contextlib.contextmanager
+def failing_the_job(job: Job, wait: Wait, members: Sequence[int] = ()) -> Iterator[None]:
+    """Whatever ends a call halfway fails the job, Ctrl+C included: the members are no longer in step."""
+    try:
+        yield
+    except CollectiveError:
+        raise
+    except BrokenConnectionError as error:
+        explain_broken_connection(job, wait, str(error))
+    except DisagreementError as error:
+        calls = {members[member]: call for member, call in error.calls.items()}
+        job.fail_and_raise(blame.for_mismatch(wait.group, calls, members))
+    except BaseException as error:
+        job.fail_with(error)
+        raise
+
+
+def explain_broken_connection(job: Job, wait: Wait, detail: str) -> NoReturn:
+    """Raise the job's cause. Most often a peer has published one, and the roll call ends at once."""
+    try:
+        job.raise_if_failed()
+        reports = roll_call(job, {job.rank, *wait.peers}) if job.line else {}
+    except CollectiveError as first_cause:
+        raise first_cause from None
+    reports = {job.rank: job.ledger.report(0), **reports}
+    job.fail_and_raise(blame.for_broken_connection(job.rank, wait, reports, job.roster, detail.split("\n")[0]))
+
+
+def roll_call(job: Job, ranks: set[int], seconds: float = ROLL_CALL_SECONDS) -> Reports:
+    """Ask the ranks' monitors where they stand. Ranks that have left answer with their last report."""
+    deadline = Deadline(seconds)
+    answers: dict[int, Report] = {}
+
+    def all_have_answered() -> bool:
+        missing = ranks - answers.keys()
+        reports = job.ask(lambda board: board.reports(missing), deadline)
+        answers.update((rank, it) for rank, it in reports.items() if it["left"] or it["answers"] >= alarm)
+        return len(answers) == len(ranks)
+
+    with contextlib.suppress(TimeoutError):
+        alarm = job.ask(Board.raise_alarm, deadline)
+        deadline.poll_until(all_have_answered)
+    # The job's own timeout error is a `TimeoutError` too.
+    job.raise_if_failed()
+    return answers
+
+
+def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] = lambda: None) -> dict[int, Any]:
+    """Wait in the store for all of `wait.peers`, and return everybody's note.
+
+    Native rendezvous cannot be interrupted and names nobody, so it begins only once all are known to be there.
+    """
+    notes: dict[int, Any] = {}
+
+    def all_have_come() -> bool:
+        notes.update(job.ask(lambda board: board.collect_notes(wait.key, len(wait.peers))))
+        return bool(notes)
+
+    job.ask(lambda board: board.arrive(wait.key, note))
+    while not Deadline(_LOOK_AROUND_SECONDS).poll_until(all_have_come):
+        look_around()
+    return notes

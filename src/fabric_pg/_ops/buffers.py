@@ -1,0 +1,124 @@
+"""From the user's tensors, of any stride and device, to the flat buffers that transports take, and back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fabric_pg._transports.pieces import as_bytes
+
+T = TypeVar("T")
+
+
+def require_input(argument: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"`{argument}` must be a tensor, not {type(tensor).__name__}. "
+            "Wrap it in `torch.tensor`, or use one of the object calls."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"`{argument}` must be a dense tensor. Convert it with `to_dense()` or `dequantize()`.")
+    if tensor.is_meta:
+        raise ValueError(f"`{argument}` is on the meta device and has no data. Materialise it first.")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"`{argument}` is a {type(tensor).__name__}, which has no plain data of its own. "
+            "Pass the tensor inside, such as `to_local()` of a DTensor."
+        )
+
+
+def require_output(argument: str, tensor: Any) -> None:
+    require_input(argument, tensor)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"`{argument}` requires grad, and this call would overwrite it without recording a gradient. "
+            "Pass `tensor.detach().clone()`, or call under `torch.no_grad()`."
+        )
+    if not tensor.is_contiguous() and _overlaps_itself(tensor):
+        raise ValueError(
+            f"`{argument}` has elements that share memory, as after `expand()`, so it cannot hold a result. "
+            "Pass `tensor.clone()`."
+        )
+
+
+def require_each(check: Callable[[str, Any], None], argument: str, tensors: Sequence[Any]) -> None:
+    for index, tensor in enumerate(tensors):
+        check(f"{argument}[{index}]", tensor)
+
+
+def require_alike(argument: str, tensor: Tensor, model_argument: str, model: Tensor) -> None:
+    if spec(tensor) != spec(model):
+        raise ValueError(
+            f"`{argument}` is {spec(tensor)}, but `{model_argument}` is {spec(model)}. "
+            "Give them the same dtype and shape."
+        )
+
+
+def spec(tensor: Tensor) -> str:
+    """'float32[2, 3]'. All tensors of one element count as one shape."""
+    shape = "[1]" if tensor.numel() == 1 else list(tensor.shape)
+    return f"{str(tensor.dtype).removeprefix('torch.')}{shape}"
+
+
+def specs(tensors: Iterable[Tensor]) -> str:
+    each = [spec(tensor) for tensor in tensors]
+    return each[0] if len(set(each)) == 1 else " + ".join(each)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The values in one row. Shares the tensor's memory where it can."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    # Not `view`: a tensor of one element is contiguous whatever its stride.
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+class Staging:
+    """The buffers of one call, on the device of its transport. Use it in inference mode."""
+
+    def __init__(self, device: torch.device, outputs: Sequence[Tensor] = ()) -> None:
+        self.device = device
+        self._outputs = outputs
+        self._copies: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        for other in {tensor.device for tensor in outputs if tensor.is_cuda} - {device}:
+            # The copy back may run on another thread, and so on another stream.
+            torch.cuda.current_stream(other).synchronize()
+
+    def values(self, tensor: Tensor) -> Tensor:
+        return flat(tensor.to(self.device))
+
+    def apart(self, buffer: Tensor) -> Tensor:
+        """The buffer, or a copy if writing an output could change it."""
+        storage = buffer.untyped_storage().data_ptr()
+        is_shared = any(output.untyped_storage().data_ptr() == storage for output in self._outputs)
+        return buffer.clone() if is_shared else buffer
+
+    def to_send(self, tensor: Tensor) -> Tensor:
+        return self.apart(as_bytes(self.values(tensor)))
+
+    def to_fill(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self.device and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return as_bytes(flat(tensor))
+        buffer = torch.empty(tensor.numel(), dtype=tensor.dtype, device=self.device)
+        self.copy_later(tensor, lambda: buffer)
+        return as_bytes(buffer)
+
+    def copy_later(self, tensor: Tensor, values: Callable[[], Tensor]) -> None:
+        self._copies.append((tensor, values))
+
+    def returning(self, result: T) -> Callable[[], T]:
+        def finish() -> T:
+            with torch.inference_mode():
+                for tensor, compute in self._copies:
+                    values = compute()
+                    if values.data_ptr() != tensor.data_ptr():
+                        tensor.copy_(values.view(tensor.shape))
+            # Lets autograd refuse a backward pass that needs the old values.
+            torch.autograd.graph.increment_version(self._outputs)
+            return result
+
+        return finish
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

@@ -1,0 +1,230 @@
+"""Plans for the operations that write into the caller's tensors.
+
+Each validates first, then stages in inference mode, where any tensor may be written and nothing is recorded.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fabric_pg._arguments import as_integer
+from fabric_pg._compat import CPU
+from fabric_pg._ops.buffers import (
+    Staging,
+    require_alike,
+    require_each,
+    require_input,
+    require_output,
+    spec,
+    specs,
+)
+from fabric_pg._ops.channel import Channel
+from fabric_pg._ops.plan import Plan
+from fabric_pg._ops.reductions import Reduction, as_reduction, nccl_can_reduce, require_reducible
+from fabric_pg._transports.nccl import StreamFence
+from fabric_pg._transports.pieces import as_bytes
+from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
+
+
+def barrier(channel: Channel) -> Plan[None]:
+    # Like NCCL's own barrier, it also waits for the work that this rank has queued on its GPU.
+    fence = StreamFence() if channel.has_nccl and torch.cuda.is_initialized() else None
+    return Plan(Call("barrier"), Request("barrier"), lambda: None, after=fence)
+
+
+def broadcast(channel: Channel, tensor: Tensor, src: Any, group_src: Any) -> Plan[Tensor]:
+    members = channel.members
+    root = members.root("src", src, group_src)
+    is_root = members.index == root
+    (require_input if is_root else require_output)("tensor", tensor)
+    staging = Staging(channel.device_for([tensor]), [] if is_root else [tensor])
+    request = Request("broadcast", root=root)
+    with torch.inference_mode():
+        if is_root:
+            request.gives = dict.fromkeys(range(members.size), staging.to_send(tensor))
+        else:
+            request.takes = {root: staging.to_fill(tensor)}
+    call = Call("broadcast", (spec(tensor), f"src={members.ranks[root]}"))
+    return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def all_reduce(channel: Channel, tensor: Tensor, op: Any) -> Plan[Tensor]:
+    require_output("tensor", tensor)
+    staging, reduction = _prepare_reduction(channel, op, "tensor", [tensor], [tensor])
+    with torch.inference_mode():
+        wire = reduction.encode(staging.values(tensor))
+    staging.copy_later(tensor, lambda: reduction.decode(wire))
+    everyone = dict.fromkeys(range(channel.members.size), wire)
+    request = Request("all_reduce", everyone, everyone, reduction.wire_op)
+    call = Call("all_reduce", (spec(tensor), reduction.op))
+    return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def reduce(channel: Channel, tensor: Tensor, dst: Any, group_dst: Any, op: Any) -> Plan[Tensor]:
+    members = channel.members
+    root = members.root("dst", dst, group_dst)
+    is_root = members.index == root
+    (require_output if is_root else require_input)("tensor", tensor)
+    staging, reduction = _prepare_reduction(channel, op, "tensor", [tensor], [tensor] if is_root else [])
+    with torch.inference_mode():
+        wire = reduction.encode(staging.values(tensor))
+    request = Request("reduce", {root: wire}, reduction=reduction.wire_op, root=root)
+    if is_root:
+        request.takes = dict.fromkeys(range(members.size), wire)
+        staging.copy_later(tensor, lambda: reduction.decode(wire))
+    call = Call("reduce", (spec(tensor), reduction.op, f"dst={members.ranks[root]}"))
+    return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def reduce_scatter(channel: Channel, output: Tensor, input_list: list[Tensor], op: Any) -> Plan[Tensor]:
+    members = channel.members
+    require_output("output", output)
+    members.require_one_each("input_list", input_list)
+    require_each(require_input, "input_list", input_list)
+    require_alike(f"input_list[{members.index}]", input_list[members.index], "output", output)
+    _require_one_dtype("input_list", input_list)
+    staging, reduction = _prepare_reduction(channel, op, "output", [output, *input_list], [output])
+    with torch.inference_mode():
+        gives = [reduction.encode(staging.values(tensor)) for tensor in input_list]
+        wire = torch.empty_like(gives[members.index])
+    staging.copy_later(output, lambda: reduction.decode(wire))
+    takes = dict.fromkeys(range(members.size), wire)
+    request = Request("reduce_scatter", dict(enumerate(gives)), takes, reduction.wire_op)
+    call = Call("reduce_scatter", (specs(input_list), reduction.op))
+    return Plan(call, request, staging.returning(output), staging.device)
+
+
+def all_gather(channel: Channel, tensor_list: list[Tensor], tensor: Tensor) -> Plan[list[Tensor]]:
+    members = channel.members
+    require_input("tensor", tensor)
+    _require_outputs(channel, "tensor_list", tensor_list)
+    require_alike(f"tensor_list[{members.index}]", tensor_list[members.index], "tensor", tensor)
+    staging = Staging(channel.device_for([tensor, *tensor_list]), tensor_list)
+    with torch.inference_mode():
+        gives = dict.fromkeys(range(members.size), staging.to_send(tensor))
+        request = Request("all_gather", gives, dict(enumerate(map(staging.to_fill, tensor_list))))
+    call = Call("all_gather", (specs(tensor_list),))
+    return Plan(call, request, staging.returning(tensor_list), staging.device)
+
+
+def gather(channel: Channel, tensor: Tensor, gather_list: Any, dst: Any, group_dst: Any) -> Plan[list[Tensor]]:
+    members = channel.members
+    root = members.root("dst", dst, group_dst)
+    require_input("tensor", tensor)
+    outputs = []
+    if members.index == root:
+        outputs = gather_list
+        _require_outputs(channel, "gather_list", outputs)
+        require_each(lambda name, output: require_alike(name, output, "tensor", tensor), "gather_list", outputs)
+    staging = Staging(channel.device_for([tensor, *outputs]), outputs)
+    with torch.inference_mode():
+        gives = {root: staging.to_send(tensor)}
+        request = Request("gather", gives, dict(enumerate(map(staging.to_fill, outputs))), root=root)
+    call = Call("gather", (spec(tensor), f"dst={members.ranks[root]}"))
+    return Plan(call, request, staging.returning(gather_list), staging.device)
+
+
+def scatter(channel: Channel, tensor: Tensor, scatter_list: Any, src: Any, group_src: Any) -> Plan[Tensor]:
+    members = channel.members
+    root = members.root("src", src, group_src)
+    require_output("tensor", tensor)
+    inputs = []
+    if members.index == root:
+        inputs = scatter_list
+        members.require_one_each("scatter_list", inputs)
+        require_each(require_input, "scatter_list", inputs)
+        require_each(lambda name, piece: require_alike(name, piece, "tensor", tensor), "scatter_list", inputs)
+    staging = Staging(channel.device_for([tensor, *inputs]), [tensor])
+    with torch.inference_mode():
+        gives = dict(enumerate(map(staging.to_send, inputs)))
+        request = Request("scatter", gives, {root: staging.to_fill(tensor)}, root=root)
+    call = Call("scatter", (spec(tensor), f"src={members.ranks[root]}"))
+    return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def all_to_all(channel: Channel, outputs: list[Tensor], inputs: list[Tensor]) -> Plan[list[Tensor]]:
+    own = channel.members.index
+    _require_outputs(channel, "output_tensor_list", outputs)
+    channel.members.require_one_each("input_tensor_list", inputs)
+    require_each(require_input, "input_tensor_list", inputs)
+    require_alike(f"output_tensor_list[{own}]", outputs[own], f"input_tensor_list[{own}]", inputs[own])
+    staging = Staging(channel.device_for([*inputs, *outputs]), outputs)
+    with torch.inference_mode():
+        gives = dict(enumerate(map(staging.to_send, inputs)))
+        request = Request("all_to_all", gives, dict(enumerate(map(staging.to_fill, outputs))))
+    call = Call("all_to_all", gives=tuple(map(spec, inputs)), takes=tuple(map(spec, outputs)))
+    return Plan(call, request, staging.returning(outputs), staging.device)
+
+
+def send(channel: Channel, tensor: Tensor, dst: Any, group_dst: Any, tag: Any) -> Plan[None]:
+    require_input("tensor", tensor)
+    if dst is None and group_dst is None:
+        raise TypeError("`send` needs `dst` or `group_dst`.")
+    (peer,) = _peers(channel, "dst", dst, group_dst)
+    tag = _as_tag(tag)
+    staging = Staging(_device_for_message(channel, tensor, tag))
+    with torch.inference_mode():
+        request = Request("send", gives={peer: as_bytes(staging.values(tensor))}, tag=tag)
+    call = Call("send", (spec(tensor), f"dst={channel.members.ranks[peer]}"))
+    return Plan(call, request, lambda: None, staging.device)
+
+
+def recv(channel: Channel, tensor: Tensor, src: Any, group_src: Any, tag: Any) -> Plan[Tensor]:
+    require_output("tensor", tensor)
+    peers = _peers(channel, "src", src, group_src)
+    tag = _as_tag(tag)
+    staging = Staging(_device_for_message(channel, tensor, tag), [tensor])
+    if len(peers) > 1 and staging.device != CPU:
+        raise ValueError("NCCL cannot receive from any sender. Give `src`, or a `tag` above 0 on both sides.")
+    with torch.inference_mode():
+        request = Request("recv", takes=dict.fromkeys(peers, staging.to_fill(tensor)), tag=tag)
+    call = Call("recv", (spec(tensor), f"src={channel.members.ranks[peers[0]] if len(peers) == 1 else None}"))
+    return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def _prepare_reduction(
+    channel: Channel, op: Any, argument: str, tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> tuple[Staging, Reduction]:
+    name, dtype = as_reduction(op), tensors[0].dtype
+    require_reducible(argument, dtype, name)
+    device = channel.device_for(tensors) if nccl_can_reduce(dtype, name) else CPU
+    on_nccl = channel.has_nccl and device != CPU
+    return Staging(device, outputs), Reduction(name, dtype, channel.members.size, on_nccl)
+
+
+def _require_outputs(channel: Channel, argument: str, tensors: Any) -> None:
+    channel.members.require_one_each(argument, tensors)
+    require_each(require_output, argument, tensors)
+    starts = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+    if len(set(starts)) < len(starts):
+        raise ValueError(
+            f"`{argument}` holds the same tensor more than once, as `[tensor] * n` does, so the results would "
+            "overwrite each other. Make a new tensor for each member."
+        )
+
+
+def _require_one_dtype(argument: str, tensors: Sequence[Tensor]) -> None:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        raise TypeError(f"`{argument}` is {specs(tensors)}. Give all its tensors the same dtype.")
+
+
+def _peers(channel: Channel, argument: str, global_rank: Any, group_rank: Any) -> list[int]:
+    members = channel.members
+    peer = members.locate(argument, global_rank, group_rank)
+    if peer == members.index or members.size == 1:
+        raise ValueError(f"`{argument}` must be another member of group {members.name!r} than this rank.")
+    return [index for index in range(members.size) if index != members.index] if peer is None else [peer]
+
+
+def _as_tag(value: Any) -> int:
+    tag = as_integer("tag", value)
+    if not 0 <= tag < TAG_LIMIT:
+        raise ValueError(f"`tag` is {tag}. Use 0 to {TAG_LIMIT - 1}.")
+    return tag
+
+
+def _device_for_message(channel: Channel, tensor: Tensor, tag: int) -> torch.device:
+    # NCCL ignores tags, and would hand over the wrong message.
+    return CPU if tag else channel.device_for([tensor])

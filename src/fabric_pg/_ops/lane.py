@@ -1,0 +1,50 @@
+"""Runs a group's calls one at a time, in the order in which they were made."""
+
+import threading
+from collections import deque
+from typing import Any
+
+from fabric_pg._threads import Outcome, Task
+
+
+class Lane:
+    """A blocking call in an idle lane runs on the caller's thread. A worker exists only while others queue."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._queue: deque[Outcome[Any]] = deque()
+        self._busy = False
+        self._worker: Task[None] | None = None
+
+    def enter(self, turn: Outcome[Any], may_run_here: bool) -> bool:
+        """Take a place in line. If this returns True, the caller must call `run_here`."""
+        with self.lock:
+            was_busy, self._busy = self._busy, True
+            if may_run_here and not was_busy:
+                return True
+            self._queue.append(turn)
+            if not was_busy:
+                self._worker = Task("calls", self._drain)
+            return False
+
+    def run_here(self, turn: Outcome[Any]) -> None:
+        try:
+            turn.run()
+        finally:
+            with self.lock:
+                self._busy = bool(self._queue)
+                if self._busy:
+                    self._worker = Task("calls", self._drain)
+
+    def join(self, seconds: float) -> None:
+        if self._worker is not None:
+            self._worker.poll(seconds)
+
+    def _drain(self) -> None:
+        while True:
+            with self.lock:
+                if not self._queue:
+                    self._busy = False
+                    return
+                turn = self._queue.popleft()
+            turn.run()

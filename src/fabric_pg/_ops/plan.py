@@ -1,0 +1,37 @@
+"""An operation that is ready to run."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Generic, TypeVar
+
+import torch
+
+from fabric_pg._compat import CPU
+from fabric_pg._transports.protocol import Call, Request, Transfer
+
+T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(slots=True)
+class Plan(Generic[T]):
+    call: Call
+    request: Request
+    # Runs once the data has moved. Gives the result, or the call's next exchange.
+    finish: Callable[[], "T | Plan[T]"]
+    # Where the request's tensors are.
+    device: torch.device = CPU
+    # Must have ended before the request starts.
+    after: Transfer | None = None
+
+
+def calling_line() -> str:
+    """'train.py:88', for the innermost frame outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"

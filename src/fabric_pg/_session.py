@@ -1,0 +1,280 @@
+"""One job of a collective, from opening its groups to closing or aborting them."""
+
+import atexit
+import contextlib
+import functools
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed.device_mesh import DeviceMesh
+
+from fabric_pg import _compat, _mesh
+from fabric_pg._connector import Connector, connect_natively, require_backend
+from fabric_pg._control import blame
+from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, log, run_steps
+from fabric_pg._control.board import Board
+from fabric_pg._control.cause import Cause
+from fabric_pg._control.departure import sign_off, stay_for_peers
+from fabric_pg._control.job import Job, format_error
+from fabric_pg._control.ledger import Wait
+from fabric_pg._control.monitor import Monitor
+from fabric_pg._control.process_exit import ExitHook, is_failure
+from fabric_pg._control.roster import Identity, Roster
+from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._ops.channel import Channel
+from fabric_pg._scope import Scope
+from fabric_pg._settings import NODE, WORLD, Settings
+from fabric_pg._site import Site
+from fabric_pg._threads import Deadline, all_at_once
+from fabric_pg._transports import gloo_device
+from fabric_pg._transports.c10d import abort_group, close_sockets
+from fabric_pg._transports.process_groups import OwnedGroup, keep_forever
+from fabric_pg._transports.protocol import Call
+
+# How long the store's host waits for its peers at a teardown that leaves the store standing.
+_COURTESY_SECONDS = 2.0
+# Ranks start at different times, which says nothing about how long one operation may take.
+_LAUNCH_SECONDS = 60.0
+
+
+def require_fit(settings: Settings, rank: int, size: int, backend: str) -> None:
+    """Raise what can be known to be wrong without asking another rank."""
+    settings.declared_groups(rank, size)
+    gloo_device.resolve_transport(settings.transport)
+    require_backend(backend)
+
+
+class Session:
+    def __init__(self, settings: Settings, scope: Scope, site: Site) -> None:
+        self.site = site
+        self.job = Job(site.rank, site.size, site.store if site.size > 1 else None, site.store_host, self._abort)
+        self._settings = settings
+        self._scope = scope
+        self._prefix: str | None = None
+        self._connector: Connector | None = None
+        self._own_default_group: ProcessGroup | None = None
+        # Process groups that we have aborted or let go of, and that the user may still hold.
+        self._former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+        self._device_mesh: DeviceMesh | None = None
+        self._pid = os.getpid()
+        self._closing = threading.RLock()
+        self._is_closed = False
+        self._monitor = Monitor(self.job, settings.heartbeat_timeout) if site.size > 1 else None
+        has_duties = site.size > 1 or settings.on_abort or site.default_group == "owned"
+        self._exit_hook = ExitHook(functools.partial(self.close, exiting=True)) if has_duties else None
+
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed and self._pid == os.getpid()
+
+    def open(self) -> None:
+        """Every rank calls this. It leaves nothing behind if it raises."""
+        try:
+            self._join()
+            try:
+                require_fit(self._settings, self.site.rank, self.site.size, self.site.backend)
+            except ValueError:
+                # The ranks have the same settings, so each has this error to show, and none needs a peer's.
+                self.close()
+                raise
+            self._open_groups()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def close(self, error: BaseException | None = None, exiting: bool = False) -> None:
+        """In order, or by abort if the job has failed or `error` fails it."""
+        if self._pid != os.getpid():
+            return
+        deadline, job = Deadline(self._settings.teardown_timeout), self.job
+        if not self._closing.acquire(timeout=deadline.remaining):
+            return
+        try:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            if error is not None:
+                job.fail_with(error)
+            # In a `finally` block this may be a failure, and in an `except` block it may be none.
+            handling = sys.exc_info()[1]
+            last_words = format_error(handling) if handling is not None and is_failure(handling) else ""
+            try:
+                self._stop_calls(deadline, patient=not last_words)
+            finally:
+                self._leave(deadline, last_words, exiting)
+        finally:
+            self._closing.release()
+
+    def continue_on(self, site: Site) -> None:
+        """A Fabric or Trainer starts on a collective that is already open."""
+        self.job.raise_if_failed()
+        if (site.rank, site.size) != (self.site.rank, self.site.size):
+            raise RuntimeError(
+                f"The collective in `plugins` is open as rank {self.site.rank} of {self.site.size}, but this run "
+                f"is rank {site.rank} of {site.size}. Give this run a collective of its own."
+            )
+        self.site = replace(self.site, is_attached=True)
+
+    def _get_device_mesh(self) -> DeviceMesh:
+        sizes = _mesh.solve(self._settings.mesh, self.site.size)
+        if not sizes:
+            raise ValueError("There is no `device_mesh` without a mesh. Pass one, such as `mesh={'dp': -1}`.")
+        if self.site.default_group == "none":
+            if not self.site.is_attached:
+                raise RuntimeError("A `DeviceMesh` needs torch's default group. Call `setup()` without `store`.")
+            if not dist.is_initialized():
+                self._create_default_group(dist.HashStore(), {"backend": self.site.backend})
+        groups = [self._scope.channel(axis).hand_out_process_group() for axis in sizes]
+        mesh = self._device_mesh
+        if mesh is None or mesh.get_all_groups() != groups:
+            ranks = torch.arange(self.site.size, device="cpu").view(*sizes.values())
+            mesh = DeviceMesh.from_group(groups, self.site.device_type, ranks, mesh_dim_names=tuple(sizes))
+            self._device_mesh = mesh
+        return mesh
+
+    def _join(self) -> None:
+        job, site = self.job, self.site
+        wait = Wait(WORLD, "launch", Call("setup", number=0), tuple(range(site.size)), site.timeout)
+        if site.default_group == "borrowed":
+            wait.timeout = max(wait.timeout, _LAUNCH_SECONDS)
+        job.ledger.begin(wait)
+        with failing_the_job(job, wait):
+            self._prefix = job.ask(lambda board: board.prefix) if job.line else "alone"
+            if self._monitor is not None:
+                notes = meet(job, wait, [Identity.of_this_process(), self._settings.shared_part()])
+                job.roster = Roster(site.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
+                self._monitor.watch_peers()
+                if len({note[1] for note in notes.values()}) > 1:
+                    texts = {rank: note[1] for rank, note in notes.items()}
+                    title = "ranks disagree on the arguments of the collective"
+                    advice = "Give every rank the same `groups`, `mesh` and `check`."
+                    job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=WORLD, op="setup"))
+            if site.default_group == "owned":
+                assert site.store is not None
+                wait.timeout = wait.waited + max(site.timeout, _LAUNCH_SECONDS)
+                store = PrefixStore(f"{self._prefix}/default", site.store)
+                connect_natively(job, lambda: self._create_default_group(store, site.init_arguments))
+        job.ledger.end(wait)
+
+    def _create_default_group(self, store: Store, arguments: dict[str, Any]) -> None:
+        site, timeout = self.site, timedelta(seconds=self.site.timeout)
+        dist.init_process_group(store=store, rank=site.rank, world_size=site.size, timeout=timeout, **arguments)
+        self._own_default_group = dist.group.WORLD
+
+    def _open_groups(self) -> None:
+        site, scope = self.site, self._scope
+        assert self._prefix is not None
+        self._connector = Connector(self.job, site, self._settings, self._prefix)
+        scope.open(self._connector, self._get_device_mesh)
+        default = None if site.default_group == "none" else dist.group.WORLD
+        if default is not None and _compat.backend_name(default) != site.backend:
+            default = None
+        scope.add(WORLD, lambda connector: connector.open(WORLD, tuple(range(site.size)), borrowed=default))
+        groups = {
+            NODE: self.job.roster.on_this_host(),
+            **self._settings.declared_groups(site.rank, site.size),
+        }
+        for name, ranks in groups.items():
+            scope.add(name, functools.partial(Connector.open, name=name, ranks=ranks))
+
+    def _channels(self) -> list[Channel]:
+        return [] if self._connector is None else self._connector.channels()
+
+    def _abort(self, cause: Cause) -> None:
+        site, channels = self.site, self._channels()
+        groups = [self._own_default_group]
+        for channel in channels:
+            # Somebody else's communicator is aborted only if one of our calls may be stuck in it.
+            if channel.process_group and (isinstance(channel.process_group, OwnedGroup) or channel.has_calls_on_gpu()):
+                groups.append(channel.process_group.peek())
+        if site.is_attached and site.default_group != "none":
+            groups += _compat.registered_groups()
+        self._former_groups.update(group for group in groups if group is not None)
+        aborts: list[Callable[[], None]] = [channel.host.abort for channel in channels if channel.host]
+        aborts += [functools.partial(abort_group, group) for group in set(groups) if group is not None]
+        abort_at_once(aborts, Deadline(self._settings.teardown_timeout))
+        del groups, aborts
+        run_steps(self._settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
+
+    def _stop_calls(self, deadline: Deadline, patient: bool) -> None:
+        if self._connector is None or self.job.failure is not None:
+            return
+        try:
+            self._connector.stop_calls(self._channels(), deadline, patient)
+        except BaseException as interruption:
+            self.job.fail_with(interruption)
+            raise
+        if self.job.failure is not None:
+            # No call is left to raise it.
+            log.warning("The job failed during teardown: %s", self.job.failure.message)
+
+    def _leave(self, deadline: Deadline, last_words: str, exiting: bool) -> None:
+        job = self.job
+        job.end()
+        has_failed = job.failure is not None
+        if self._exit_hook is not None:
+            self._exit_hook.cancel()
+        if self._monitor is not None:
+            self._monitor.stop(REAP_SECONDS)
+        if not has_failed:
+            sign_off(job, last_words)
+        if not job.await_abort(deadline):
+            log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
+        if job.line is not None:
+            job.line.close(min(deadline.remaining, REAP_SECONDS) if has_failed else deadline.remaining)
+        self._free_groups(deadline)
+        if has_failed and exiting:
+            keep_forever(self._former_groups)
+        elif has_failed and self._former_groups:
+            atexit.register(keep_forever, self._former_groups)
+        store, self.site = self.site.store, replace(self.site, store=None)
+        if store is not None and job.store_host == job.rank and job.size > 1 and self._prefix is not None:
+            self._keep_store_up(store, deadline if has_failed or last_words else Deadline(math.inf), exiting)
+
+    def _free_groups(self, deadline: Deadline) -> None:
+        self._device_mesh = None
+        if self._connector is not None:
+            self._scope.close()
+            channels = self._channels()
+            owned = (it.process_group.peek() for it in channels if isinstance(it.process_group, OwnedGroup))
+            self._former_groups.update(group for group in owned if group is not None)
+            self._connector.disconnect(channels, deadline)
+            self._connector.release()
+            self._connector = None
+        if self._own_default_group is not None:
+            self._former_groups.add(self._own_default_group)
+            seconds = deadline.remaining if self.job.failure is None else min(deadline.remaining, REAP_SECONDS)
+            all_at_once("reaper", [self._destroy_default_group], Deadline(seconds))
+
+    def _destroy_default_group(self) -> None:
+        group, self._own_default_group = self._own_default_group, None
+        if group is dist.group.WORLD:
+            dist.destroy_process_group()
+
+    def _keep_store_up(self, store: Store, deadline: Deadline, exiting: bool) -> None:
+        assert self._prefix is not None
+        board = Board(store, self._prefix, self.job.rank)
+        stay = functools.partial(stay_for_peers, board, self.job, self._settings.heartbeat_timeout)
+        if exiting or self.site.default_group != "borrowed" or self.job.failure is not None:
+            stay(deadline, functools.partial(self._release_peers, exiting))
+        # The default group lives on, and so does its store. Waiting here for long would be a barrier.
+        elif not stay(Deadline(_COURTESY_SECONDS)):
+            limit = self._settings.teardown_timeout
+            ExitHook(lambda error: self._keep_store_up(store, Deadline(limit if error else math.inf), True))
+
+    def _release_peers(self, exiting: bool) -> None:
+        """Close the sockets that this rank's exit would close, for peers that wait in torch's own calls."""
+        for group in {*self._former_groups, *(_compat.registered_groups() if exiting else ())}:
+            for backend in filter(_compat.is_gloo, _compat.backends_of(group)):
+                with contextlib.suppress(RuntimeError):
+                    close_sockets(backend)

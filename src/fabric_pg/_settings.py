@@ -1,0 +1,108 @@
+"""What a collective was constructed with, checked."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fabric_pg import _mesh
+from fabric_pg._arguments import (
+    as_backend,
+    as_name,
+    as_optional_seconds,
+    as_ranks,
+    as_seconds,
+    require_in_world,
+)
+from fabric_pg._control.abort import Step
+from fabric_pg._transports.gloo_device import as_transport
+
+WORLD = "world"
+NODE = "node"
+BUILT_IN = (WORLD, NODE)
+
+Check = bool | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    groups: dict[str, tuple[int, ...]]
+    mesh: dict[str, int]
+    backend: str | None
+    timeout: float | None
+    heartbeat_timeout: float | None
+    teardown_timeout: float
+    check: Check
+    on_abort: tuple[Step, ...]
+    transport: str
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        groups: Any,
+        mesh: Any,
+        backend: Any,
+        timeout: Any,
+        heartbeat_timeout: Any,
+        teardown_timeout: Any,
+        check: Any,
+        on_abort: Any = (),
+        transport: Any = "auto",
+    ) -> "Settings":
+        if not isinstance(check, bool) and check != "auto":
+            raise ValueError(f"`check` must be 'auto', True or False, not {check!r}.")
+        settings = cls(
+            groups={} if groups is None else _as_groups(groups),
+            mesh={} if mesh is None else _mesh.as_mesh(mesh),
+            backend=as_backend(backend),
+            timeout=as_optional_seconds("timeout", timeout),
+            heartbeat_timeout=as_optional_seconds("heartbeat_timeout", heartbeat_timeout),
+            teardown_timeout=as_seconds("teardown_timeout", teardown_timeout),
+            check=check,
+            on_abort=_as_steps(on_abort),
+            transport=as_transport(transport),
+        )
+        for name in (*settings.mesh, *settings.groups):
+            if name in BUILT_IN:
+                raise ValueError(f"{name!r} is a built-in group. Choose another name in `groups` or `mesh`.")
+            if name in settings.mesh and name in settings.groups:
+                raise ValueError(f"{name!r} is in both `groups` and `mesh`. Rename one of them.")
+        return settings
+
+    @property
+    def declared_names(self) -> tuple[str, ...]:
+        return (*BUILT_IN, *self.mesh, *self.groups)
+
+    def declared_groups(self, rank: int, world_size: int) -> dict[str, tuple[int, ...]]:
+        """The groups of `mesh` and `groups` as `rank` sees them. Raises if they do not fit the world."""
+        for name, ranks in self.groups.items():
+            require_in_world(f"groups[{name!r}]", ranks, world_size)
+        # All ranks must open them in one order, whatever the order of their dicts.
+        return _mesh.groups_of(rank, _mesh.solve(self.mesh, world_size)) | dict(sorted(self.groups.items()))
+
+    def plain(self) -> dict[str, Any]:
+        """The arguments of `parse`, without the steps, which are code."""
+        return {name: value for name, value in vars(self).items() if name != "on_abort"}
+
+    def shared_part(self) -> str:
+        """The settings on which all ranks must agree, as text."""
+        groups = {name: list(ranks) for name, ranks in sorted(self.groups.items())}
+        return f"groups={groups}, mesh={self.mesh}, check={self.check!r}"
+
+
+def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r}.")
+    return {as_name("groups key", name): as_ranks(f"groups[{name!r}]", value[name]) for name in value}
+
+
+def _as_steps(value: Any) -> tuple[Step, ...]:
+    if value is None:
+        return ()
+    steps = tuple(value) if isinstance(value, Iterable) else (value,)
+    for step in steps:
+        if isinstance(step, type):
+            raise TypeError(f"`on_abort` takes instances, not classes. Write {step.__name__}().")
+        if not callable(step):
+            raise TypeError(f"`on_abort` takes `Abort` steps or functions of the state, not {step!r}.")
+    return steps

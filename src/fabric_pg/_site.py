@@ -1,0 +1,167 @@
+"""Where a collective opens: which rank it is, and on which store. From Lightning, torch, or `setup()`."""
+
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qsl, urlparse
+
+import torch
+import torch.distributed as dist
+from torch.distributed import Store, TCPStore
+
+from fabric_pg import _compat
+from fabric_pg._arguments import as_integer
+from fabric_pg._control.board import count_jobs, is_served
+from fabric_pg._control.job import SLICE
+from fabric_pg._errors import CollectiveTimeoutError
+from fabric_pg._threads import Deadline, Task
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class Site:
+    rank: int
+    size: int
+    store: Store | None
+    timeout: float
+    backend: str
+    # What torch's default group is to this collective. "none" keeps out of torch's tables altogether.
+    default_group: Literal["none", "borrowed", "owned"] = "none"
+    # Arguments for `init_process_group`, if it is "owned".
+    init_arguments: dict[str, Any] = field(default_factory=dict)
+    # Attached to Fabric or Trainer, a collective speaks for the job, and aborts every group in the process.
+    is_attached: bool = False
+    device_type: str = "cpu"
+
+    @property
+    def store_host(self) -> int | None:
+        """The rank whose end would be the store's end."""
+        is_ours = self.store is not None and is_served(self.store) and not _agent_has_store()
+        return 0 if is_ours else None
+
+    def owning_default_group(self, store: Store, backend: str | None = None, **arguments: Any) -> "Site":
+        # Like torch's own default, it takes CPU tensors in an NCCL job too.
+        backend = backend or ("cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo")
+        return replace(self, store=store, default_group="owned", init_arguments={"backend": backend, **arguments})
+
+
+def on_default_group(backend: str | None, timeout: float | None, device: torch.device | None = None) -> Site:
+    """`device` is Lightning's, and makes the site an attached one."""
+    group = dist.group.WORLD
+    assert group is not None
+    backend = backend or _compat.backend_name(group)
+    return Site(
+        rank=group.rank(),
+        size=group.size(),
+        store=_compat.default_store(),
+        timeout=timeout or _compat.timeout_of(group) or DEFAULT_TIMEOUT,
+        backend=backend,
+        default_group="borrowed",
+        is_attached=device is not None,
+        device_type=device.type if device else _device_type(backend),
+    )
+
+
+def on_one_device(backend: str | None, timeout: float | None, device: torch.device) -> Site:
+    backend = backend or ("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+    return Site(0, 1, None, timeout or DEFAULT_TIMEOUT, backend, is_attached=True, device_type=device.type)
+
+
+def on_store(store: Store | None, rank: int, size: int, backend: str, timeout: float) -> Site:
+    return Site(rank, size, store, timeout, backend, device_type=_device_type(backend))
+
+
+def default_backend() -> str:
+    return "nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+
+
+def find_rank(rank: Any, world_size: Any, init_method: str | None) -> tuple[int, int]:
+    """From the arguments, else from the URL, else from the launcher's environment."""
+    query = dict(parse_qsl(urlparse(init_method or "").query))
+    found = []
+    for argument, value in (("rank", rank), ("world_size", world_size)):
+        if value is None or (isinstance(value, int) and value == -1):
+            text = query.get(argument) or os.environ.get(argument.upper())
+            if not text:
+                raise ValueError(
+                    f"`setup()` needs `{argument}`. Pass it, or set {argument.upper()} as torchrun does. "
+                    "With Fabric or Trainer, pass the collective in `plugins=[...]` instead."
+                )
+            value = int(text)
+        found.append(as_integer(argument, value))
+    rank, size = found
+    if not 0 <= rank < size:
+        raise ValueError(f"`rank` is {rank}, which is out of range for `world_size` {size}. Ranks count from 0.")
+    return rank, size
+
+
+def connect(init_method: str | None, address: str | None, port: Any, rank: int, size: int, seconds: float) -> Store:
+    """Start or find the job's store."""
+    url = urlparse(init_method or "env://")
+    if url.scheme == "tcp":
+        address, port = url.hostname, url.port
+    elif url.scheme == "env":
+        # The launcher knows better than the script, as in Lightning's own class.
+        address, port = os.environ.get("MASTER_ADDR") or address, os.environ.get("MASTER_PORT") or port
+    else:
+        meeting = dist.rendezvous(str(init_method), rank, size, timeout=timedelta(seconds=seconds))
+        return _interruptibly(lambda: next(meeting)[0])
+    if size == 1:
+        return dist.HashStore()
+    if not address or not str(port).isdecimal() or not 0 < int(port) < 1 << 16:
+        raise ValueError(
+            f"`setup()` needs `main_address` and a `main_port` from 1 to 65535, and has {address!r} and "
+            f"{port!r}. Pass them, or set MASTER_ADDR and MASTER_PORT as torchrun does."
+        )
+    open_store = functools.partial(TCPStore, address, int(port), timeout=timedelta(seconds=seconds))
+    if _agent_has_store():
+        return _interruptibly(open_store)
+    if rank == 0:
+        return open_store(is_master=True, wait_for_workers=False, multi_tenant=True)
+    deadline = Deadline(seconds)
+    while deadline.remaining:
+        store = _interruptibly(lambda: _store_of_new_job(open_store, (address, int(port)), rank))
+        if store is not None:
+            return store
+        time.sleep(2 * SLICE)
+    raise CollectiveTimeoutError(
+        f"rank 0 did not open the job's store at {address}:{port} within {seconds:g} s. "
+        "Is it running, and can this host reach that address?",
+        ranks=[0],
+        op="setup",
+    )
+
+
+def _store_of_new_job(open_store: Callable[[], Store], address: tuple[str, int], rank: int) -> Store | None:
+    with contextlib.suppress(OSError, dist.DistError):
+        # torch's client would retry a closed port by itself, loudly and deaf to Ctrl+C.
+        socket.create_connection(address, timeout=5).close()
+        store = open_store()
+        # Straight after a teardown, the last job's store may still be on this port and about to go.
+        if count_jobs(store, 0) > count_jobs(store, rank):
+            return store
+    return None
+
+
+def _interruptibly(function: Callable[[], T]) -> T:
+    task = Task("connect", function)
+    while not task.poll(SLICE):
+        pass
+    return task.result()
+
+
+def _agent_has_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _device_type(backend: str) -> str:
+    return "cuda" if backend == "nccl" else "cpu"

@@ -1,0 +1,74 @@
+"""What Gloo and NCCL have in common as backends of torch's c10d: reductions, waiting, abort."""
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup, ReduceOp
+
+from fabric_pg import _compat
+from fabric_pg._compat import Backend, NativeWork
+from fabric_pg._transports.protocol import BrokenConnectionError
+
+REDUCE_OPS: dict[str, Any] = {
+    "sum": ReduceOp.SUM,
+    "mean": ReduceOp.AVG,
+    "prod": ReduceOp.PRODUCT,
+    "min": ReduceOp.MIN,
+    "max": ReduceOp.MAX,
+    "band": ReduceOp.BAND,
+    "bor": ReduceOp.BOR,
+    "bxor": ReduceOp.BXOR,
+}
+
+_LAST_TAG = (1 << 31) - 1
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+def native_timeout(seconds: float) -> timedelta:
+    """A limit for Gloo that lies well after ours.
+
+    Gloo's own timeout closes the sockets before anybody has asked who is late, and it also runs while the job
+    is suspended. It serves only to end, some day, the rare wait that an abort does not reach.
+    """
+    return timedelta(seconds=seconds, hours=1)
+
+
+class NativeTransfer:
+    """A Gloo collective under way. Not for send and receive, where a timed-out wait closes the group."""
+
+    def __init__(self, work: NativeWork) -> None:
+        self._work = work
+
+    def poll(self, seconds: float) -> bool:
+        # A timeout of zero means none.
+        with contextlib.suppress(RuntimeError):
+            return bool(self._work.wait(max(timedelta(seconds=seconds), _MILLISECOND)))
+        if not self._work.is_completed():
+            return False
+        try:
+            return bool(self._work.wait())
+        except RuntimeError as error:
+            raise BrokenConnectionError(str(error)) from None
+
+
+def close_sockets(backend: Backend) -> None:
+    """Free whoever waits in a Gloo backend. Its own `abort()` and `shutdown()` free nobody."""
+    scrap = torch.empty(1, dtype=torch.uint8, device="cpu")
+    # The tag chooses among the backend's contexts, one for each network interface.
+    for tag in range(_LAST_TAG, _LAST_TAG - _compat.gloo_context_count(backend), -1):
+        for peer in range(backend.size()):
+            if peer != backend.rank():
+                # A timed-out receive is the only call that makes Gloo close its sockets.
+                with contextlib.suppress(RuntimeError):
+                    backend.recv([scrap], peer, tag).wait(_MILLISECOND)
+
+
+def abort_group(group: ProcessGroup) -> None:
+    """NCCL aborts wait for each other, so all groups must be aborted at once, each on its own thread."""
+    for backend in sorted(_compat.backends_of(group), key=_compat.is_gloo, reverse=True):
+        if _compat.is_gloo(backend):
+            close_sockets(backend)
+        else:
+            backend.abort()

@@ -1,0 +1,106 @@
+"""Send and receive over Gloo.
+
+A message is a label of fixed size on the user's tag, then the data on a tag of its own. The receiver reads
+the label first, because Gloo kills a process that receives too much and keeps quiet about too little.
+"""
+
+import itertools
+import struct
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from fabric_pg import _compat
+from fabric_pg._compat import Backend
+from fabric_pg._threads import Deadline, Task
+from fabric_pg._transports.protocol import (
+    TAG_LIMIT,
+    BrokenConnectionError,
+    Call,
+    DisagreementError,
+    Request,
+    Transfer,
+)
+
+# The data's tag, which is never zero, and the sender's call.
+_LABEL = struct.Struct("=Q2040s")
+_DATA_TAGS = 1 << 29
+
+
+class Messages:
+    def __init__(self, rank: int, native: Callable[[], Backend]) -> None:
+        self._rank = rank
+        self._native = native
+        self._sent = itertools.count()
+
+    def start(self, request: Request, call: Call | None, timeout: timedelta) -> Transfer:
+        """Labels are posted on the caller's thread, which keeps the messages of one tag in order."""
+        assert call is not None, "messages are always checked"
+        try:
+            return _Message((self._send if request.kind == "send" else self._receive)(request, call, timeout))
+        except RuntimeError as error:
+            raise BrokenConnectionError(str(error)) from None
+
+    def _send(self, request: Request, call: Call, timeout: timedelta) -> Callable[[], None]:
+        ((peer, data),) = request.gives.items()
+        data_tag = TAG_LIMIT + next(self._sent) % _DATA_TAGS
+        label = _LABEL.pack(data_tag, replace(call, source=call.source[-100:]).encode())
+        works = [
+            self._native().send([torch.frombuffer(bytearray(label), dtype=torch.uint8)], peer, request.tag),
+            self._native().send([data], peer, data_tag),
+        ]
+
+        def complete() -> None:
+            while works:
+                works.pop(0).wait(timeout)
+
+        return complete
+
+    def _receive(self, request: Request, call: Call, timeout: timedelta) -> Callable[[], None]:
+        label = bytearray(_LABEL.size)
+        buffer = [torch.frombuffer(label, dtype=torch.uint8)]
+        senders = list(request.takes)
+        if len(senders) == 1:
+            work = self._native().recv(buffer, senders[0], request.tag)
+        else:
+            work = self._native().recv_anysource(buffer, request.tag)
+
+        def complete() -> None:
+            if len(senders) > 1:
+                # Closing the sockets does not end a wait for any sender, so watch the buffer instead.
+                Deadline(timeout.total_seconds()).poll_until(lambda: self._has_arrived(label))
+            work.wait(timeout)
+            sender = senders[0] if len(senders) == 1 else _compat.sender_of(work)
+            data_tag, text = _LABEL.unpack(label)
+            sent = Call.decode(text.rstrip(b"\0"))
+            if sent.terms[0] != call.terms[0]:
+                raise DisagreementError({sender: sent, self._rank: call})
+            self._receive_data(request.takes[sender], sender, data_tag, timeout)
+
+        return complete
+
+    def _has_arrived(self, label: bytearray) -> bool:
+        self._native()
+        return any(label[:8])
+
+    def _receive_data(self, target: Tensor, sender: int, tag: int, timeout: timedelta) -> None:
+        self._native().recv([target], sender, tag).wait(timeout)
+
+
+class _Message:
+    """A Gloo message cannot be polled and a timed-out wait closes the group, so a thread does the waiting."""
+
+    def __init__(self, complete: Callable[[], None]) -> None:
+        self._task = Task("message", complete)
+
+    def poll(self, seconds: float) -> bool:
+        if not self._task.poll(seconds):
+            return False
+        if (error := self._task.error) is None:
+            return True
+        # The traceback holds the native work, and through it Gloo's sockets.
+        error.__traceback__ = None
+        raise BrokenConnectionError(str(error)) if isinstance(error, RuntimeError) else error

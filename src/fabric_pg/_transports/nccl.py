@@ -1,0 +1,100 @@
+"""Collectives and messages on CUDA tensors, over the group's NCCL communicator."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from fabric_pg._compat import NativeWork, options
+from fabric_pg._threads import Deadline, Outcome, Task
+from fabric_pg._transports.c10d import REDUCE_OPS
+from fabric_pg._transports.protocol import BrokenConnectionError, Request
+
+
+class StreamTransfer:
+    """An NCCL call that the GPU will get to. The host need not wait for it."""
+
+    def __init__(self, work: NativeWork) -> None:
+        self._work = work
+
+    def order_stream(self) -> None:
+        """Make the current stream wait for the call."""
+        try:
+            self._work.wait()
+        except RuntimeError as error:
+            raise BrokenConnectionError(str(error)) from None
+
+    def poll(self, seconds: float) -> bool:
+        return Deadline(seconds).poll_until(self._work.is_completed)
+
+
+class StreamFence:
+    """The end of the work that is now queued on the current CUDA stream."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.Event()
+        self._event.record()
+
+    def poll(self, seconds: float) -> bool:
+        return Deadline(seconds).poll_until(self._event.query)
+
+
+class NcclTransport:
+    """Unlike a `Transport`, it neither checks calls nor owns its communicator."""
+
+    def __init__(self, process_group: Callable[[], ProcessGroup]) -> None:
+        self._process_group = process_group
+        self._connected: set[tuple[int, ...]] = set()
+
+    def launch(self, request: Request, device: torch.device) -> Outcome[StreamTransfer]:
+        """Queue the call behind the current stream's work."""
+        is_message = request.kind in ("send", "recv")
+        route = tuple(request.gives or request.takes) if is_message else ()
+        if route in self._connected:
+            outcome = Outcome(lambda: self._queue(request))
+            outcome.run()
+            return outcome
+        # The first call on a route blocks in native code until the peers have come to connect.
+        self._connected.add(route)
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+        def connect_and_queue() -> StreamTransfer:
+            with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                return self._queue(request)
+
+        return Task("nccl-connect", connect_and_queue)
+
+    def _queue(self, request: Request) -> StreamTransfer:
+        try:
+            return StreamTransfer(_call_native(self._process_group(), request))
+        except torch.distributed.DistError as error:
+            raise BrokenConnectionError(str(error)) from None
+
+
+def _call_native(group: Any, request: Request) -> NativeWork:
+    gives, takes, root = list(request.gives.values()), list(request.takes.values()), request.root
+    op = REDUCE_OPS[request.reduction or "sum"]
+    match request.kind:
+        case "broadcast":
+            return group.broadcast((gives or takes)[:1], options("Broadcast", rootRank=root))
+        case "all_reduce":
+            return group.allreduce(gives[:1], options("Allreduce", reduceOp=op))
+        case "reduce":
+            return group.reduce(gives, options("Reduce", reduceOp=op, rootRank=root))
+        case "all_gather":
+            return group.allgather([takes], gives[:1], options("Allgather"))
+        case "gather":
+            return group.gather([takes] if takes else [], gives, options("Gather", rootRank=root))
+        case "scatter":
+            return group.scatter(takes, [gives] if gives else [], options("Scatter", rootRank=root))
+        case "reduce_scatter":
+            return group.reduce_scatter(takes[:1], [gives], options("ReduceScatter", reduceOp=op))
+        case "all_to_all":
+            return group.alltoall(takes, gives, options("AllToAll"))
+        case "send":
+            return group.send(gives, *request.gives, 0)
+        case "recv":
+            return group.recv(takes, *request.takes, 0)
+    raise AssertionError(f"{request.kind} has no tensor, so it belongs on the host")

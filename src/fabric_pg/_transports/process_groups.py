@@ -1,0 +1,81 @@
+"""The real `ProcessGroup` behind a group: what users hand to DDP, FSDP and `torch.distributed.*`."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from fabric_pg import _compat
+from fabric_pg._errors import GroupClosedError
+
+
+class OwnedGroup:
+    """A process group that we made, and will destroy."""
+
+    def __init__(self, make: Callable[[], ProcessGroup], ranks: tuple[int, ...], in_tables: bool) -> None:
+        self._make: Callable[[], ProcessGroup] | None = make
+        self._ranks = ranks
+        self._in_tables = in_tables
+        self._group: ProcessGroup | None = None
+        self._lock = threading.RLock()
+
+    def get(self) -> ProcessGroup:
+        with self._lock:
+            if self._make is None:
+                raise GroupClosedError("The group was destroyed.")
+            if self._group is None:
+                self._group = self._make()
+            return self._group
+
+    def peek(self) -> ProcessGroup | None:
+        return self._group
+
+    def hand_out(self) -> ProcessGroup:
+        with self._lock:
+            group = self.get()
+            # No sooner: torch names `new_group(use_local_synchronization=True)` after the size of its tables,
+            # which must then be the same on all members.
+            if self._in_tables and dist.is_initialized() and not _compat.is_registered(group):
+                _compat.register(group, self._ranks)
+            return group
+
+    def close(self, aborted: bool) -> None:
+        """May block, in NCCL's shutdown or in Gloo's destructor."""
+        with self._lock:
+            group, self._group, self._make = self._group, None, None
+        if group is not None:
+            _compat.unregister(group)
+            if not aborted:
+                group.shutdown()
+
+
+class BorrowedGroup:
+    """Somebody else's process group, held weakly."""
+
+    def __init__(self, group: ProcessGroup, name: str) -> None:
+        self._group = weakref.ref(group)
+        self._name = name
+
+    def get(self) -> ProcessGroup:
+        if (group := self.peek()) is None:
+            raise GroupClosedError(f"The process group behind {self._name!r} was destroyed by its owner.")
+        return group
+
+    def peek(self) -> ProcessGroup | None:
+        group = self._group()
+        return group if group is not None and _compat.is_registered(group) else None
+
+    def hand_out(self) -> ProcessGroup:
+        return self.get()
+
+    def close(self, aborted: bool) -> None:
+        pass
+
+
+def keep_forever(groups: Iterable[ProcessGroup]) -> None:
+    """For aborted groups at exit: Gloo's destructor would wait out the timeout of any abandoned work."""
+    for group in groups:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))

@@ -1,0 +1,121 @@
+"""What the layers above ask of a transport, and how it answers."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+Kind = Literal[
+    "barrier",
+    "broadcast",
+    "all_reduce",
+    "reduce",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "send",
+    "recv",
+]
+
+# Tags from here up are the transport's own.
+TAG_LIMIT = 1 << 30
+
+
+@dataclass(slots=True)
+class Call:
+    """One call as the user made it. The check compares it between ranks, and errors quote it."""
+
+    op: str
+    # What all members must agree on: types, shapes, reduction, root.
+    terms: tuple[str, ...] = ()
+    # Type and shape by member, for pieces that only their two ends know.
+    gives: tuple[str, ...] = ()
+    takes: tuple[str, ...] = ()
+    # Counts the group's collective calls from 1. Messages have none.
+    number: int | None = None
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op}({', '.join(self.terms)})"
+
+    def encode(self) -> bytes:
+        return json.dumps([self.op, self.terms, self.gives, self.takes, self.number, self.source]).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Call":
+        op, terms, gives, takes, number, source = json.loads(data)
+        return cls(op, tuple(terms), tuple(gives), tuple(takes), number, source)
+
+
+@dataclass(slots=True)
+class Request:
+    """The data movement of one call. Tensors are flat and contiguous, and members count within the group.
+
+    `gives` and `takes` say all: what goes to each member, and where each member's data belongs. With a
+    `reduction`, all of `takes` is one tensor, into which the pieces are folded. Without one, the tensors are
+    bytes. `kind` and `root` let a transport choose a better algorithm than sending every piece.
+    """
+
+    kind: Kind
+    gives: dict[int, Tensor] = field(default_factory=dict)
+    takes: dict[int, Tensor] = field(default_factory=dict)
+    reduction: str | None = None
+    root: int = 0
+    tag: int = 0
+
+
+class Transfer(Protocol):
+    """Something under way."""
+
+    def poll(self, seconds: float) -> bool:
+        """Wait at most `seconds`, and tell whether it has finished. Giving up on a poll harms nothing."""
+
+
+class Transport(Protocol):
+    """Carries the CPU tensors of one group. One collective runs at a time; messages run beside it."""
+
+    def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
+        """Begin without blocking. With `check`, no data arrives unless the members' calls agree.
+
+        The caller enforces the deadline; `seconds` only tells how long the transport must be willing to wait.
+        """
+
+    def abort(self) -> None:
+        """Make all that is under way fail, here and at the peers."""
+
+    def close(self) -> None:
+        """Free sockets and threads. After an abort this may block, so call it on a spare thread."""
+
+
+class BrokenConnectionError(Exception):
+    """A peer's connection is gone. The control plane finds out why."""
+
+
+class DisagreementError(Exception):
+    """The check failed."""
+
+    def __init__(self, calls: dict[int, Call]) -> None:
+        super().__init__()
+        self.calls = calls
+
+
+Phases = Iterator[Transfer]
+
+
+class Sequenced:
+    """A transfer written as a generator, which yields each thing that it must wait for."""
+
+    def __init__(self, phases: Phases) -> None:
+        self._phases = phases
+        self._current = next(phases, None)
+
+    def poll(self, seconds: float) -> bool:
+        while self._current is not None:
+            if not self._current.poll(seconds):
+                return False
+            self._current = next(self._phases, None)
+        return True

@@ -1,0 +1,31 @@
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import Resources
+from hypothesis import HealthCheck, settings
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+# Ranks are forked from this process, and OpenMP's threads do not survive that.
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nccl") and not (dist.is_nccl_available() and torch.cuda.device_count()):
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    before, excepthook = Resources.now(), sys.excepthook
+    yield
+    before.assert_restored()
+    assert sys.excepthook is excepthook
+    assert not dist.is_initialized()

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from conformance import check_cases, every_dtype_and_op, random_cases
+from harness import on_ranks
+
+from fabric_pg._transports.nccl import NcclTransport
+
+TRANSPORTS = {
+    "default": {},
+    "tcp-unchecked": {"transport": "tcp", "check": False},
+    "threads": {"threads": True},
+}
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_world_equals_one_process(transport, world_size):
+    cases = random_cases()
+    counts = on_ranks(lambda collective: check_cases(collective["world"], cases), world_size, **TRANSPORTS[transport])
+    assert min(counts) >= 150
+
+
+@pytest.mark.parametrize("ranks", [[2], [1, 2], [3, 0, 2]], ids=str)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_subgroup_equals_one_process(transport, ranks):
+    cases = random_cases()
+
+    def check(collective):
+        return collective["some"].is_member and check_cases(collective["some"], cases)
+
+    counts = on_ranks(check, 4, groups={"some": ranks}, **TRANSPORTS[transport])
+    assert [rank for rank, count in enumerate(counts) if count] == sorted(ranks)
+
+
+def test_the_axes_of_a_mesh_equal_one_process():
+    cases = random_cases()
+    counts = on_ranks(lambda it: [check_cases(it[axis], cases) for axis in ("a", "b")], 4, mesh={"a": 2, "b": 2})
+    assert counts == [[len(cases)] * 2] * 4
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (4100,)], ids=["small", "large"])
+@pytest.mark.parametrize("check", [True, False])
+def test_every_dtype_and_reduction(shape, check):
+    cases = every_dtype_and_op(shape)
+    assert on_ranks(lambda it: check_cases(it["world"], cases), 3, check=check) == [len(cases)] * 3
+
+
+@pytest.mark.parametrize("check", ["auto", True, False])
+def test_the_path_of_nccl_calls_with_gloo_in_place_of_the_gpu(check):
+    """Without a GPU, this is as near as one gets: the same c10d calls, numbering and waiting, on CPU tensors."""
+    cases = [case for case in every_dtype_and_op((5,)) if case.dtype in (torch.float32, torch.int16)]
+    # Gloo's own `reduce` writes to the other members' buffers, and it has no mean.
+    cases = [case for case in cases if case.kind not in ("reduce", "send") and case.op != "mean"]
+
+    def check_on_stand_in(collective):
+        channel = collective["world"]._channel()
+        channel._nccl = NcclTransport(channel.process_group.get)
+        # Unequal to the plain CPU device, so every call takes the GPU's path.
+        channel.device_for = lambda tensors: torch.device("cpu", 0)
+        count = check_cases(collective["world"], cases)
+        assert channel.has_calls_on_gpu()
+        return count
+
+    assert on_ranks(check_on_stand_in, 3, check=check) == [len(cases)] * 3
