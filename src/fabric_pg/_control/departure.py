@@ -84,7 +84,7 @@ def sign_off(job: Job, last_words: str) -> None:
         board.beat(LEFT)
 
     if job.line is not None:
-        job.line.submit(write)
+        job.line.submit_last(write)
 
 
 def stay_for_peers(

@@ -91,7 +91,7 @@ class Job:
                 return
             abort, self.failure = self._abort, cause
             if self.line is not None:
-                self.line.submit(lambda board: board.beat(FAILED))
+                self.line.submit_last(lambda board: board.beat(FAILED))
             self._aborting = Task("abort", lambda: abort(cause))
 
     def lose_store(self, how: str) -> None:

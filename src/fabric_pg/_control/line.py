@@ -27,6 +27,15 @@ class Line:
         self._requests.put(outcome)
         return outcome
 
+    def submit_last(self, request: Callable[[Board], None]) -> None:
+        """For the request that tells the store's host that it may go. Later ones are not sent."""
+
+        def run_and_hang_up(board: Board) -> None:
+            request(board)
+            self._board = None
+
+        self.submit(run_and_hang_up)
+
     def close(self, seconds: float) -> None:
         """Finish the requests made so far, and drop the connection."""
         self._requests.put(None)

@@ -122,6 +122,8 @@ class Channel:
 
     def close_host(self, seconds: float) -> None:
         self._lane.join(seconds)
+        for wait in self._on_gpu:
+            wait.has_ended = lambda: True
         self._on_gpu.clear()
         self._checks.clear()
         if self.host is not None:

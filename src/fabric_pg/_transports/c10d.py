@@ -41,16 +41,25 @@ class NativeTransfer:
     def __init__(self, work: NativeWork) -> None:
         self._work = work
 
+    def abandon(self) -> None:
+        """Let go of the work, which holds Gloo's sockets. A kept traceback may hold this object for good."""
+        self._work = None
+
     def poll(self, seconds: float) -> bool:
-        # A timeout of zero means none.
-        with contextlib.suppress(RuntimeError):
-            return bool(self._work.wait(max(timedelta(seconds=seconds), _MILLISECOND)))
-        if not self._work.is_completed():
-            return False
+        if (work := self._work) is None:
+            raise BrokenConnectionError("this rank has closed the group")
         try:
-            return bool(self._work.wait())
+            # A timeout of zero means none.
+            with contextlib.suppress(RuntimeError):
+                work.wait(max(timedelta(seconds=seconds), _MILLISECOND))
+            if not work.is_completed():
+                return False
+            self._work = None
+            return bool(work.wait())
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
+        finally:
+            del work
 
 
 def close_sockets(backend: Backend) -> None:

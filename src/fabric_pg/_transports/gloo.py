@@ -32,6 +32,7 @@ class GlooTransport:
         self._envelopes = Envelopes(self._rank, self._size)
         self._messages = Messages(self._rank, self._native)
         self._aborted = False
+        self._latest: NativeTransfer | None = None
 
     def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
         timeout = c10d.native_timeout(seconds)
@@ -45,7 +46,14 @@ class GlooTransport:
             c10d.close_sockets(self._backend)
 
     def close(self) -> None:
+        if self._latest is not None:
+            self._latest.abandon()
         self._backend = None
+        self._messages.join()
+
+    def _track(self, work: NativeWork) -> Transfer:
+        self._latest = NativeTransfer(work)
+        return self._latest
 
     def _native(self) -> Backend:
         if self._backend is None or self._aborted:
@@ -62,7 +70,7 @@ class GlooTransport:
             if envelopes.unpack(request):
                 return
         if _has_algorithm(request):
-            yield NativeTransfer(self._start_algorithm(request, timeout))
+            yield self._track(self._start_algorithm(request, timeout))
         else:
             yield from self._send_each_piece(request, timeout)
 
@@ -100,7 +108,7 @@ class GlooTransport:
         self, incoming: Tensor, outgoing: Tensor, taken: list[int], given: list[int], timeout: timedelta
     ) -> Transfer:
         settings = options("AllToAll", timeout=timeout)
-        return NativeTransfer(self._native().alltoall_base(incoming, outgoing, taken, given, settings))
+        return self._track(self._native().alltoall_base(incoming, outgoing, taken, given, settings))
 
     def _compare(self, call: Call, timeout: timedelta) -> Generator[Transfer, None, dict[int, Call]]:
         """Fetch every member's call. All members have seen the check fail, so all are here."""

@@ -6,9 +6,11 @@ the label first, because Gloo kills a process that receives too much and keeps q
 
 import itertools
 import struct
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +30,7 @@ from fabric_pg._transports.protocol import (
 # The data's tag, which is never zero, and the sender's call.
 _LABEL = struct.Struct("=Q2040s")
 _DATA_TAGS = 1 << 29
+_JOIN_SECONDS = 0.5
 
 
 class Messages:
@@ -35,14 +38,21 @@ class Messages:
         self._rank = rank
         self._native = native
         self._sent = itertools.count()
+        self._threads: weakref.WeakSet[Task[Any]] = weakref.WeakSet()
 
     def start(self, request: Request, call: Call | None, timeout: timedelta) -> Transfer:
         """Labels are posted on the caller's thread, which keeps the messages of one tag in order."""
         assert call is not None, "messages are always checked"
         try:
-            return _Message((self._send if request.kind == "send" else self._receive)(request, call, timeout))
+            message = _Message((self._send if request.kind == "send" else self._receive)(request, call, timeout))
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
+        self._threads.add(message.task)
+        return message
+
+    def join(self) -> None:
+        for thread in list(self._threads):
+            thread.poll(_JOIN_SECONDS)
 
     def _send(self, request: Request, call: Call, timeout: timedelta) -> Callable[[], None]:
         ((peer, data),) = request.gives.items()
@@ -94,13 +104,22 @@ class _Message:
     """A Gloo message cannot be polled and a timed-out wait closes the group, so a thread does the waiting."""
 
     def __init__(self, complete: Callable[[], None]) -> None:
-        self._task = Task("message", complete)
+        self.task = Task("message", lambda: _error_of(complete))
 
     def poll(self, seconds: float) -> bool:
-        if not self._task.poll(seconds):
+        if not self.task.poll(seconds):
             return False
-        if (error := self._task.error) is None:
-            return True
-        # The traceback holds the native work, and through it Gloo's sockets.
-        error.__traceback__ = None
-        raise BrokenConnectionError(str(error)) if isinstance(error, RuntimeError) else error
+        if (error := self.task.result()) is not None:
+            raise error
+        return True
+
+
+def _error_of(complete: Callable[[], None]) -> Exception | None:
+    """Without its traceback, which holds the native work, and through it Gloo's sockets."""
+    try:
+        complete()
+    except RuntimeError as error:
+        return BrokenConnectionError(str(error))
+    except (BrokenConnectionError, DisagreementError) as error:
+        return error.with_traceback(None)
+    return None

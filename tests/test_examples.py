@@ -1,0 +1,48 @@
+import argparse
+import json
+import runpy
+
+import pytest
+from harness import ROOT, python
+
+TRAIN = ROOT / "examples/train.py"
+TEXT = "Grüße aus dem Süden.\nA second line.\n" * 3
+
+
+def test_the_mesh_has_the_losses_of_one_process(tmp_path):
+    def losses(*mesh):
+        code, output = python(TRAIN, "--steps=25", "--losses=losses.json", *mesh, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+        assert code == 0, output
+        assert "The model writes" in output
+        return json.loads((tmp_path / "losses.json").read_text())
+
+    alone = losses("--dp=1", "--tp=1")
+    assert losses() == pytest.approx(alone, rel=1e-4)
+    assert len(alone) == 25
+    assert alone[-1] < 0.7 * alone[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
+def test_a_text_is_read_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    assert runpy.run_path(TRAIN)["read_text"](tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "cannot read"), (b"short", "has 5 characters"), (TEXT.encode("cp1252"), "not UTF-8 at byte 2")],
+    ids=["missing", "short", "cp1252"],
+)
+def test_a_text_that_cannot_be_used_is_refused(content, message, tmp_path):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(argparse.ArgumentTypeError, match=message):
+        runpy.run_path(TRAIN)["read_text"](tmp_path / "text")
+
+
+def test_the_lightning_module(tmp_path):
+    code, output = python(ROOT / "examples/lightning_module.py", cwd=tmp_path)
+    assert code == 0, output
+    assert "256 samples, mean 150.0, spread 29.0" in output
+    assert "epoch 4: worst error 0.000" in output

@@ -1,0 +1,61 @@
+"""Whole programs, started as users start them."""
+
+import pytest
+from harness import ROOT, free_port, python
+
+FABRIC = ROOT / "tests/programs/with_fabric.py"
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+CONFIG = """
+trainer:
+  strategy: ddp_spawn
+  plugins:
+    - class_path: fabric_pg.GlooCollective
+      init_args: {transport: tcp, mesh: {dp: -1}, groups: {eval: [0]}, timeout: 60, check: true}
+"""
+
+
+def assert_success(result):
+    code, output = result
+    assert code == 0, output
+    assert "rank 0 counted 2" in output
+    assert "rank 1 counted 2" in output
+    assert not any(word in output for word in ("aborted", "Traceback", "terminate called", "[c10d]")), output
+
+
+def test_ddp_waits_at_exit_for_a_slower_rank(tmp_path):
+    result = python(FABRIC, "ddp", "late", cwd=tmp_path)
+    assert_success(result)
+    assert "rank 1 made Group('own')" in result[1]
+
+
+def test_torchrun(tmp_path):
+    assert_success(python(*TORCHRUN, FABRIC, "ddp", "return", cwd=tmp_path))
+
+
+def test_fabric_run(tmp_path):
+    command = ["-c", "from lightning.fabric.cli import _main; _main()", "run", "--accelerator=cpu", "--devices=2"]
+    assert_success(python(*command, f"--main-port={free_port()}", FABRIC, "cli", "return", cwd=tmp_path))
+
+
+def test_lightning_cli_with_ddp_spawn(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    program = ROOT / "tests/programs/with_cli.py"
+    assert_success(python(program, "fit", "--config=config.yaml", cwd=tmp_path, PYTHONPATH=str(ROOT / "tests")))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_an_exception_aborts_all_ranks_and_fails_the_program(strategy, tmp_path):
+    code, output = python(FABRIC, strategy, "raise", cwd=tmp_path)
+    assert code == 1, output
+    assert "rank 1 counted 2" in output
+    assert "KeyError: 'no such batch'" in output
+    assert "rank 0 aborted for PeerFailedError of (0,)" in output
+    # The spawn launcher ends the other workers as soon as one has ended.
+    assert strategy == "ddp_spawn" or "rank 1 aborted for PeerFailedError of (0,)" in output
+
+
+def test_a_pending_call_does_not_hold_up_the_exit(tmp_path):
+    _, output = python(FABRIC, "ddp", "pending", cwd=tmp_path)
+    assert "barrier() of group 'world' unfinished" in output
+    assert "rank 1 aborted for AbortedError of (0,)" in output
+    assert "terminate called" not in output

@@ -1,0 +1,119 @@
+"""Several real NCCL ranks on one GPU. Ranks are spawned, so their functions are at the top level."""
+
+import functools
+import os
+import time
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from conformance import check_cases, every_dtype_and_op, random_cases
+from harness import error_of, isolated, on_ranks, soon, stay_away
+from lightning.fabric.strategies import DDPStrategy
+
+from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, TorchCollective
+
+pytestmark = pytest.mark.nccl
+
+
+def share_the_gpu(rank):
+    """NCCL refuses two ranks on one card unless they claim to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(0)
+
+
+def conform(name, cases, collective):
+    share_the_gpu(collective.rank)
+    group = collective[name]
+    return group.is_member and check_cases(group, cases, "cuda") + check_cases(group, cases[:20], "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("world", {}), ("some", {}), ("world", {"check": True}), ("world", {"check": False})],
+    ids=["world", "subgroup", "check-first", "unchecked"],
+)
+def test_nccl_equals_one_process(name, arguments):
+    cases = random_cases() + every_dtype_and_op((2, 3))
+    counts = on_ranks(functools.partial(conform, name, cases), 3, backend="nccl", groups={"some": [2, 0]}, **arguments)
+    assert counts[0] == counts[2] == len(cases) + 20
+
+
+def test_gloo_takes_cuda_tensors():
+    cases = random_cases()
+    assert on_ranks(functools.partial(conform_on_gloo, cases), 2, backend="nccl") == [len(cases)] * 2
+
+
+def conform_on_gloo(cases, collective):
+    share_the_gpu(collective.rank)
+    return check_cases(collective.groups.create("gloo", [0, 1], backend="gloo"), cases, "cuda")
+
+
+def stuck_in_two_groups(collective):
+    share_the_gpu(collective.rank)
+    for name in ("world", "pair"):
+        collective[name].all_reduce(torch.ones(1, device="cuda")).item()
+    if collective.rank:
+        stay_away(collective)
+    else:
+        timer = soon(collective.abort, 1)
+        pending = [collective[name].all_reduce(torch.ones(1, device="cuda")) for name in ("world", "pair")]
+        pending[-1].item()
+        timer.join()
+    return type(error_of(collective.barrier)[0])
+
+
+def test_abort_frees_a_rank_that_is_stuck_in_two_groups():
+    assert on_ranks(stuck_in_two_groups, 2, backend="nccl", groups={"pair": [0, 1]}) == [AbortedError] * 2
+
+
+def miss_a_call(collective):
+    share_the_gpu(collective.rank)
+    collective.all_reduce(torch.ones(1, device="cuda")).item()
+    if collective.rank:
+        return stay_away(collective)
+    error, _ = error_of(lambda: collective.all_reduce(torch.ones(1, device="cuda"), timeout=2))
+    return type(error), error.ranks
+
+
+def test_a_timeout_names_the_missing_rank():
+    assert on_ranks(miss_a_call, 2, backend="nccl")[0] == (CollectiveTimeoutError, (1,))
+
+
+def disagree(collective):
+    share_the_gpu(collective.rank)
+    collective.all_reduce(torch.ones(1, device="cuda")).item()
+
+    def call_and_go_on():
+        collective.all_reduce(torch.ones(4, device="cuda"), "max" if collective.rank else "sum")
+        time.sleep(1)
+        collective.barrier()
+
+    return type(error_of(call_and_go_on)[0])
+
+
+@pytest.mark.parametrize("check", ["auto", True])
+def test_a_mismatch_is_found(check):
+    assert on_ranks(disagree, 2, backend="nccl", check=check) == [MismatchError] * 2
+
+
+def use_fabric(fabric):
+    collective = fabric.collective
+    assert collective.group is dist.group.WORLD
+    objects = collective.all_gather_object([None] * 2, torch.ones(1, device=fabric.device))
+    totals = [collective.all_reduce(torch.ones(1, device=device)).item() for device in ("cpu", fabric.device)]
+    return totals, [tensor.device == fabric.device for tensor in objects]
+
+
+class OnOneCard(DDPStrategy):
+    def setup_environment(self):
+        share_the_gpu(self.local_rank)
+        super().setup_environment()
+
+
+@isolated
+def test_fabric_shares_its_communicator():
+    strategy = OnOneCard(parallel_devices=[torch.device("cuda", 0)] * 2, start_method="spawn")
+    fabric = L.Fabric(accelerator="cuda", strategy=strategy, plugins=[TorchCollective()])
+    assert fabric.launch(use_fabric) == ([2, 2], [True, True])
