@@ -8,6 +8,8 @@ from harness import Resources
 from hypothesis import HealthCheck, settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+# torch asks DNS for the name behind every store connection, and a lost answer costs 5 s. Ask nobody.
+os.environ["RES_OPTIONS"] = "attempts:0"
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
 torch.set_num_threads(1)
 

@@ -36,7 +36,7 @@ class Hooks:
     def teardown(self, stage):
         self.count("teardown")
         assert set(self.totals.values()) == {self.trainer.world_size}
-        print(f"rank {self.global_rank} counted {self.trainer.world_size} in {stage}\n", end="", flush=True)
+        print(f"rank {self.global_rank} counted {self.trainer.world_size} in {stage.value}\n", end="", flush=True)
 
     def train_dataloader(self):
         return DataLoader(torch.ones(8, 2), batch_size=2)

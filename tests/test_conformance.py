@@ -49,8 +49,9 @@ def test_every_dtype_and_reduction(shape, check):
 def test_the_path_of_nccl_calls_with_gloo_in_place_of_the_gpu(check):
     """Without a GPU, this is as near as one gets: the same c10d calls, numbering and waiting, on CPU tensors."""
     cases = [case for case in every_dtype_and_op((5,)) if case.dtype in (torch.float32, torch.int16)]
-    # Gloo's own `reduce` writes to the other members' buffers, and it has no mean.
-    cases = [case for case in cases if case.kind not in ("reduce", "send") and case.op != "mean"]
+    # Gloo's own `reduce` writes to the other members' buffers, it has no mean, and its messages and
+    # `reduce_scatter` never report that they have ended.
+    cases = [case for case in cases if case.kind not in ("reduce", "reduce_scatter", "send") and case.op != "mean"]
 
     def check_on_stand_in(collective):
         channel = collective["world"]._channel()
@@ -59,6 +60,7 @@ def test_the_path_of_nccl_calls_with_gloo_in_place_of_the_gpu(check):
         channel.device_for = lambda tensors: torch.device("cpu", 0)
         count = check_cases(collective["world"], cases)
         assert channel.has_calls_on_gpu()
+        assert collective.teardown()._job().failure is None
         return count
 
     assert on_ranks(check_on_stand_in, 3, check=check) == [len(cases)] * 3

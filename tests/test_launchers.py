@@ -19,7 +19,7 @@ def assert_success(result):
     assert code == 0, output
     assert "rank 0 counted 2" in output
     assert "rank 1 counted 2" in output
-    assert not any(word in output for word in ("aborted", "Traceback", "terminate called", "[c10d]")), output
+    assert not any(word in output for word in ("aborted", "Traceback", "terminate called", "TCPStore")), output
 
 
 def test_ddp_waits_at_exit_for_a_slower_rank(tmp_path):
@@ -38,9 +38,9 @@ def test_fabric_run(tmp_path):
 
 
 def test_lightning_cli_with_ddp_spawn(tmp_path):
-    (tmp_path / "config.yaml").write_text(CONFIG)
+    (tmp_path / "job.yaml").write_text(CONFIG)
     program = ROOT / "tests/programs/with_cli.py"
-    assert_success(python(program, "fit", "--config=config.yaml", cwd=tmp_path, PYTHONPATH=str(ROOT / "tests")))
+    assert_success(python(program, "fit", "--config=job.yaml", cwd=tmp_path, PYTHONPATH=str(ROOT / "tests")))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

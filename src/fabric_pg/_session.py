@@ -69,7 +69,7 @@ class Session:
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._is_closed = False
-        self._monitor = Monitor(self.job, settings.heartbeat_timeout) if site.size > 1 else None
+        self._monitor: Monitor | None = None
         has_duties = site.size > 1 or settings.on_abort or site.default_group == "owned"
         self._exit_hook = ExitHook(functools.partial(self.close, exiting=True)) if has_duties else None
 
@@ -147,10 +147,11 @@ class Session:
         wait = Wait(WORLD, "launch", Call("setup", number=0), tuple(range(site.size)), site.timeout)
         if site.default_group == "borrowed":
             wait.timeout = max(wait.timeout, _LAUNCH_SECONDS)
+        self._prefix = self._reach_store() if job.line else "alone"
         job.ledger.begin(wait)
         with failing_the_job(job, wait):
-            self._prefix = job.ask(lambda board: board.prefix) if job.line else "alone"
-            if self._monitor is not None:
+            if job.line is not None:
+                self._monitor = Monitor(job, self._settings.heartbeat_timeout)
                 notes = meet(job, wait, [Identity.of_this_process(), self._settings.shared_part()])
                 job.roster = Roster(site.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
                 self._monitor.watch_peers()
@@ -165,6 +166,14 @@ class Session:
                 store = PrefixStore(f"{self._prefix}/default", site.store)
                 connect_natively(job, lambda: self._create_default_group(store, site.init_arguments))
         job.ledger.end(wait)
+
+    def _reach_store(self) -> str:
+        try:
+            return self.job.ask(lambda board: board.prefix, Deadline(max(self.site.timeout, _LAUNCH_SECONDS)))
+        except TimeoutError as silence:
+            self.job.lose_store(str(silence))
+            self.job.raise_if_failed()
+            raise
 
     def _create_default_group(self, store: Store, arguments: dict[str, Any]) -> None:
         site, timeout = self.site, timedelta(seconds=self.site.timeout)
@@ -230,16 +239,15 @@ class Session:
             sign_off(job, last_words)
         if not job.await_abort(deadline):
             log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
-        if job.line is not None:
-            job.line.close(min(deadline.remaining, REAP_SECONDS) if has_failed else deadline.remaining)
+        board = job.line and job.line.close(REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS))
         self._free_groups(deadline)
         if has_failed and exiting:
             keep_forever(self._former_groups)
         elif has_failed and self._former_groups:
             atexit.register(keep_forever, self._former_groups)
         store, self.site = self.site.store, replace(self.site, store=None)
-        if store is not None and job.store_host == job.rank and job.size > 1 and self._prefix is not None:
-            self._keep_store_up(store, deadline if has_failed or last_words else Deadline(math.inf), exiting)
+        if store is not None and board is not None and job.store_host == job.rank:
+            self._keep_store_up(store, board, deadline if has_failed or last_words else Deadline(math.inf), exiting)
 
     def _free_groups(self, deadline: Deadline) -> None:
         self._device_mesh = None
@@ -261,16 +269,17 @@ class Session:
         if group is dist.group.WORLD:
             dist.destroy_process_group()
 
-    def _keep_store_up(self, store: Store, deadline: Deadline, exiting: bool) -> None:
-        assert self._prefix is not None
-        board = Board(store, self._prefix, self.job.rank)
+    def _keep_store_up(self, store: Store, board: Board, deadline: Deadline, exiting: bool) -> None:
         stay = functools.partial(stay_for_peers, board, self.job, self._settings.heartbeat_timeout)
         if exiting or self.site.default_group != "borrowed" or self.job.failure is not None:
             stay(deadline, functools.partial(self._release_peers, exiting))
         # The default group lives on, and so does its store. Waiting here for long would be a barrier.
         elif not stay(Deadline(_COURTESY_SECONDS)):
-            limit = self._settings.teardown_timeout
-            ExitHook(lambda error: self._keep_store_up(store, Deadline(limit if error else math.inf), True))
+            ExitHook(functools.partial(self._keep_store_up_at_exit, store, board.prefix))
+
+    def _keep_store_up_at_exit(self, store: Store, prefix: str, error: BaseException | None) -> None:
+        deadline = Deadline(math.inf if error is None else self._settings.teardown_timeout)
+        self._keep_store_up(store, Board(store, prefix, self.job.rank), deadline, exiting=True)
 
     def _release_peers(self, exiting: bool) -> None:
         """Close the sockets that this rank's exit would close, for peers that wait in torch's own calls."""

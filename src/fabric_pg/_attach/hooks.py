@@ -118,10 +118,12 @@ class _Hook:
         # A strategy that is used again belongs to its new owner alone.
         self._previous: Any = previous._previous if isinstance(previous, _Hook) else previous
 
-    def _original(self, *args: Any, **kwargs: Any) -> Any:
-        if self._previous is not None:
-            return self._previous(*args, **kwargs)
-        return getattr(type(self._target), self._name)(self._target, *args, **kwargs)
+    @property
+    def _original(self) -> Any:
+        return self._previous or getattr(type(self._target), self._name).__get__(self._target)
+
+    # Lightning looks here to see whether a strategy overrides the method.
+    __wrapped__ = _original
 
 
 class _Open(_Hook):

@@ -23,7 +23,10 @@ def is_served(store: Store) -> bool:
 
 
 def own_connection(store: Store) -> Store:
-    """A `TCPStore` client takes one request at a time, so another thread's wait would block ours."""
+    """A `TCPStore` client takes one request at a time, so another thread's wait would block ours.
+
+    Use it sparingly: torch looks up the peer's name for each connection, which can take seconds.
+    """
     return store.clone() if is_served(store) else store  # type: ignore[attr-defined]
 
 

@@ -17,6 +17,7 @@ class Line:
     def __init__(self, connect: Callable[[], Board], on_lost: Callable[[str], None]) -> None:
         self._connect: Callable[[], Board] | None = connect
         self._board: Board | None = None
+        self._has_hung_up = False
         self._on_lost = on_lost
         # Unlike `Queue`, safe to use from a signal handler.
         self._requests: queue.SimpleQueue[Outcome[Any] | None] = queue.SimpleQueue()
@@ -32,26 +33,28 @@ class Line:
 
         def run_and_hang_up(board: Board) -> None:
             request(board)
-            self._board = None
+            self._has_hung_up = True
 
         self.submit(run_and_hang_up)
 
-    def close(self, seconds: float) -> None:
-        """Finish the requests made so far, and drop the connection."""
+    def close(self, seconds: float) -> Board | None:
+        """Finish the requests made so far, and hand over the connection if it still works."""
         self._requests.put(None)
-        self._thread.poll(seconds)
+        has_ended = self._thread.poll(seconds)
+        board, self._connect, self._board = self._board, None, None
+        return board if has_ended else None
 
     def _serve(self) -> None:
         while (outcome := self._requests.get()) is not None:
             outcome.run()
-        self._connect = self._board = None
 
     def _run(self, request: Callable[[Board], T]) -> T | None:
         try:
             if self._connect is not None:
                 connect, self._connect = self._connect, None
                 self._board = connect()
-            return None if self._board is None else request(self._board)
+            board = self._board
+            return None if board is None or self._has_hung_up else request(board)
         except Exception as error:
             self._board = None
             self._on_lost(str(error).partition("\n")[0])
