@@ -13,6 +13,7 @@ import codecs
 import json
 import math
 import pydoc_data.topics
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -160,6 +161,8 @@ def main():
     parser.add_argument("--tp", type=int, default=2, choices=[1, 2, 4], help="tensor-parallel ranks")
     parser.add_argument("--losses", type=Path, metavar="FILE", help="write the loss of every step here, as JSON")
     args = parser.parse_args()
+    # The text may have characters that the terminal lacks.
+    sys.stdout.reconfigure(errors="replace")
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
 

@@ -3,6 +3,7 @@ import torch
 from conformance import check_cases, every_dtype_and_op, random_cases
 from harness import on_ranks
 
+from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._transports.nccl import NcclTransport
 
 TRANSPORTS = {
@@ -55,11 +56,11 @@ def test_the_path_of_nccl_calls_with_gloo_in_place_of_the_gpu(check):
 
     def check_on_stand_in(collective):
         channel = collective["world"]._channel()
-        channel._nccl = NcclTransport(channel.process_group.get)
+        channel.gpu = GpuCalls(channel.host, NcclTransport(channel.process_group.get), check)
         # Unequal to the plain CPU device, so every call takes the GPU's path.
         channel.device_for = lambda tensors: torch.device("cpu", 0)
         count = check_cases(collective["world"], cases)
-        assert channel.has_calls_on_gpu()
+        assert channel.gpu.may_be_busy
         assert collective.teardown()._job().failure is None
         return count
 

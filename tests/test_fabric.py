@@ -255,7 +255,9 @@ def test_after_an_abort_lightnings_own_collectives_raise(steps):
         stay_away(fabric.collective)
         fabric.collective.teardown()
         calls = [lambda: fabric.all_reduce(1.0), lambda: fabric.all_gather(1.0), lambda: fabric.broadcast(1)]
-        return {type(error_of(call)[0]) for call in [*calls, fabric.barrier]}, dist.is_initialized()
+        return {
+            type(error_of(call)[0]) for call in [*calls, fabric.barrier, lambda: first(fabric)]
+        }, dist.is_initialized()
 
     assert in_processes(work, 2) == [({AbortedError}, not steps)] * 2
 

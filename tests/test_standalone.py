@@ -209,3 +209,13 @@ def test_a_host_that_has_finished_frees_peers_that_wait_for_it_in_torch():
         return None
 
     assert in_processes(work, 2) == [None, (RuntimeError, True)]
+
+
+def test_a_timeout_may_be_endless():
+    def work(rank):
+        with TorchCollective(timeout=float("inf"), teardown_timeout=timedelta.max) as collective:
+            time.sleep(0.2 * rank)
+            (collective.recv if rank else collective.send)(torch.ones(1), 1 - rank)
+            return collective.all_reduce(torch.ones(5000))[0].item()
+
+    assert in_processes(work, 2) == [2, 2]

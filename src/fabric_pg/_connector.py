@@ -24,9 +24,11 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job, meet, roll_call
 from fabric_pg._ops.channel import Channel
+from fabric_pg._ops.gpu_calls import GpuCalls
+from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import calling_line
-from fabric_pg._settings import Settings
+from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, Task, all_at_once
 from fabric_pg._transports import gloo_device
@@ -85,19 +87,19 @@ class Connector:
         require_backend(backend)
         job.raise_if_failed()
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
-        channel = functools.partial(Channel, job, members, key, timeout, self._settings.check, self._transport_name)
+        channel = Channel(job, members, key, timeout, self._transport_name, is_adopted=bool(borrowed) and name != WORLD)
         if job.line is not None:
             job.line.submit(lambda board: board.declare(name, ranks))
         if members.index < 0:
-            return channel()
-        process_group = (
-            BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
-        )
-        if members.size == 1:
-            return self._keep(channel(LocalTransport(), process_group))
-        host = self._connect(members, key, backend, timeout, process_group)
-        nccl = NcclTransport(process_group.get) if backend == "nccl" else None
-        return self._keep(channel(host, process_group, nccl))
+            return channel
+        public = BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
+        transport = LocalTransport() if members.size == 1 else self._connect(members, key, backend, timeout, public)
+        channel.process_group = public
+        channel.host = HostCalls(job, members, key, transport, is_checked=self._settings.check is not False)
+        if backend == "nccl" and members.size > 1:
+            channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._settings.check)
+        self._channels.append(channel)
+        return channel
 
     def channels(self) -> list[Channel]:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
@@ -123,7 +125,7 @@ class Connector:
         aborted = self.job.failure is not None
         if aborted:
             deadline = Deadline(min(deadline.remaining, REAP_SECONDS))
-        steps = [functools.partial(channel.close_host, deadline.remaining) for channel in channels]
+        steps = [functools.partial(channel.close_transports, deadline.remaining) for channel in channels]
         steps += [functools.partial(it.process_group.close, aborted) for it in channels if it.process_group]
         # NCCL shuts down in step with the other members, who may take their groups in another order.
         for error in all_at_once("reaper", steps, deadline):
@@ -135,10 +137,6 @@ class Connector:
         self._devices.clear()
         self._idle_stores.clear()
         self.site = replace(self.site, store=None)
-
-    def _keep(self, channel: Channel) -> Channel:
-        self._channels.append(channel)
-        return channel
 
     def _next_key(self, name: str, ranks: tuple[int, ...]) -> str:
         """Made only of what all members know alike, never of what else this rank has created."""

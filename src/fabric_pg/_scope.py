@@ -1,6 +1,7 @@
 """The names of one collective, and how a handle finds the group behind a name."""
 
 import enum
+import gc
 import os
 import threading
 import uuid
@@ -159,7 +160,13 @@ def find(uid: str) -> Scope | None:
     origin = _LIVE.get(uid)
     if origin is not None and origin.origin is None and origin.state is not State.CLOSED:
         return origin
-    others = [scope for scope in list(_LIVE.values()) if scope.is_open]
-    if len(others) == 1:
+    if len(_open_scopes()) > 1:
+        # A collective on one device is never closed, and must not count once nothing can reach it.
+        gc.collect()
+    if len(others := _open_scopes()) == 1:
         return others[0]
     return origin if origin is not None and origin.origin is None else None
+
+
+def _open_scopes() -> list[Scope]:
+    return [scope for scope in list(_LIVE.values()) if scope.is_open]

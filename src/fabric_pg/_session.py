@@ -1,7 +1,6 @@
 """One job of a collective, from opening its groups to closing or aborting them."""
 
 import atexit
-import contextlib
 import functools
 import math
 import os
@@ -22,27 +21,25 @@ from fabric_pg import _compat, _mesh
 from fabric_pg._connector import Connector, connect_natively, require_backend
 from fabric_pg._control import blame
 from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, log, run_steps
-from fabric_pg._control.board import Board
 from fabric_pg._control.cause import Cause
-from fabric_pg._control.departure import sign_off, stay_for_peers
+from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.monitor import Monitor
 from fabric_pg._control.process_exit import ExitHook, is_failure
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._hosting import StoreHost
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
 from fabric_pg._settings import NODE, WORLD, Settings
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, all_at_once
 from fabric_pg._transports import gloo_device
-from fabric_pg._transports.c10d import abort_group, close_sockets
+from fabric_pg._transports.c10d import abort_group
 from fabric_pg._transports.process_groups import OwnedGroup, keep_forever
 from fabric_pg._transports.protocol import Call
 
-# How long the store's host waits for its peers at a teardown that leaves the store standing.
-_COURTESY_SECONDS = 2.0
 # Ranks start at different times, which says nothing about how long one operation may take.
 _LAUNCH_SECONDS = 60.0
 
@@ -204,12 +201,13 @@ class Session:
         groups = [self._own_default_group]
         for channel in channels:
             # Somebody else's communicator is aborted only if one of our calls may be stuck in it.
-            if channel.process_group and (isinstance(channel.process_group, OwnedGroup) or channel.has_calls_on_gpu()):
+            may_be_stuck = channel.gpu is not None and channel.gpu.may_be_busy
+            if channel.process_group and (isinstance(channel.process_group, OwnedGroup) or may_be_stuck):
                 groups.append(channel.process_group.peek())
         if site.is_attached and site.default_group != "none":
             groups += _compat.registered_groups()
         self._former_groups.update(group for group in groups if group is not None)
-        aborts: list[Callable[[], None]] = [channel.host.abort for channel in channels if channel.host]
+        aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
         aborts += [functools.partial(abort_group, group) for group in set(groups) if group is not None]
         abort_at_once(aborts, Deadline(self._settings.teardown_timeout))
         del groups, aborts
@@ -239,7 +237,8 @@ class Session:
             sign_off(job, last_words)
         if not job.await_abort(deadline):
             log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
-        board = job.line and job.line.close(REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS))
+        patience = REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS)
+        board = None if job.line is None else job.line.close(patience)
         self._free_groups(deadline)
         if has_failed and exiting:
             keep_forever(self._former_groups)
@@ -247,7 +246,11 @@ class Session:
             atexit.register(keep_forever, self._former_groups)
         store, self.site = self.site.store, replace(self.site, store=None)
         if store is not None and board is not None and job.store_host == job.rank:
-            self._keep_store_up(store, board, deadline if has_failed or last_words else Deadline(math.inf), exiting)
+            host = StoreHost(store, job, self._settings, self._former_groups)
+            if self.site.default_group == "borrowed" and not (exiting or has_failed):
+                host.stay_until_exit(board)
+            else:
+                host.stay(board, deadline if has_failed or last_words else Deadline(math.inf), exiting)
 
     def _free_groups(self, deadline: Deadline) -> None:
         self._device_mesh = None
@@ -268,22 +271,3 @@ class Session:
         group, self._own_default_group = self._own_default_group, None
         if group is dist.group.WORLD:
             dist.destroy_process_group()
-
-    def _keep_store_up(self, store: Store, board: Board, deadline: Deadline, exiting: bool) -> None:
-        stay = functools.partial(stay_for_peers, board, self.job, self._settings.heartbeat_timeout)
-        if exiting or self.site.default_group != "borrowed" or self.job.failure is not None:
-            stay(deadline, functools.partial(self._release_peers, exiting))
-        # The default group lives on, and so does its store. Waiting here for long would be a barrier.
-        elif not stay(Deadline(_COURTESY_SECONDS)):
-            ExitHook(functools.partial(self._keep_store_up_at_exit, store, board.prefix))
-
-    def _keep_store_up_at_exit(self, store: Store, prefix: str, error: BaseException | None) -> None:
-        deadline = Deadline(math.inf if error is None else self._settings.teardown_timeout)
-        self._keep_store_up(store, Board(store, prefix, self.job.rank), deadline, exiting=True)
-
-    def _release_peers(self, exiting: bool) -> None:
-        """Close the sockets that this rank's exit would close, for peers that wait in torch's own calls."""
-        for group in {*self._former_groups, *(_compat.registered_groups() if exiting else ())}:
-            for backend in filter(_compat.is_gloo, _compat.backends_of(group)):
-                with contextlib.suppress(RuntimeError):
-                    close_sockets(backend)

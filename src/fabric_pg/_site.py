@@ -114,7 +114,8 @@ def connect(init_method: str | None, address: str | None, port: Any, rank: int, 
         address, port = os.environ.get("MASTER_ADDR") or address, os.environ.get("MASTER_PORT") or port
     else:
         meeting = dist.rendezvous(str(init_method), rank, size, timeout=timedelta(seconds=seconds))
-        return _interruptibly(lambda: next(meeting)[0])
+        store: Store = _interruptibly(lambda: next(meeting)[0])
+        return store
     if size == 1:
         return dist.HashStore()
     if not address or not str(port).isdecimal() or not 0 < int(port) < 1 << 16:
@@ -129,9 +130,9 @@ def connect(init_method: str | None, address: str | None, port: Any, rank: int, 
         return open_store(is_master=True, wait_for_workers=False, multi_tenant=True)
     deadline = Deadline(seconds)
     while deadline.remaining:
-        store = _interruptibly(lambda: _store_of_new_job(open_store, (address, int(port)), rank))
-        if store is not None:
-            return store
+        found = _interruptibly(lambda: _store_of_new_job(open_store, (address, int(port)), rank))
+        if found is not None:
+            return found
         time.sleep(2 * SLICE)
     raise CollectiveTimeoutError(
         f"rank 0 did not open the job's store at {address}:{port} within {seconds:g} s. "

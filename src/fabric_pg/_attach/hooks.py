@@ -51,7 +51,7 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
         (_Guard, strategy, "backward"),
     ]
     if is_fabric:
-        hooks += [(_Launched, owner, "_wrap_with_setup")]
+        hooks += [(_Launched, owner, "_wrap_with_setup"), (_Guard, owner, "rank_zero_first")]
     else:
         hooks += [(_Run, owner, "_run"), (_OnException, strategy, "on_exception")]
     missing = [f"{type(target).__name__}.{name}" for _, target, name in hooks if not hasattr(target, name)]

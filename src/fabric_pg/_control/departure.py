@@ -1,10 +1,9 @@
 """Leaving a group or the job without harming the ranks that stay."""
 
 import contextlib
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from fabric_pg._control.board import FAILED, LEFT, Board
+from fabric_pg._control.board import LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Report
@@ -15,7 +14,8 @@ from fabric_pg._threads import Deadline
 # Most often all members close together, and nobody needs to be asked.
 _TOGETHER_SECONDS = 0.03
 _ABORT_RESERVE_SECONDS = 1.5
-_DELIVERY_SECONDS = 1.0
+# Time for data that has been sent to arrive.
+DELIVERY_SECONDS = 1.0
 
 
 def prepare_to_close(job: Job, groups: Mapping[str, Sequence[int]], deadline: Deadline, patient: bool) -> None:
@@ -71,7 +71,7 @@ def _let_peers_finish(job: Job, groups: Mapping[str, Sequence[int]], deadline: D
         entered = job.ledger.report(0)["entered"]
         peers = {rank for ranks in groups.values() for rank in ranks} - {job.rank}
         # A pending receive may be for a message that we have sent, or for one that we never will.
-        messages = Deadline(_DELIVERY_SECONDS)
+        messages = Deadline(DELIVERY_SECONDS)
         deadline.poll_until(all_are_done)
 
 
@@ -85,41 +85,3 @@ def sign_off(job: Job, last_words: str) -> None:
 
     if job.line is not None:
         job.line.submit_last(write)
-
-
-def stay_for_peers(
-    board: Board,
-    job: Job,
-    heartbeat_timeout: float | None,
-    deadline: Deadline,
-    release_peers: Callable[[], None] | None = None,
-) -> bool:
-    """On the store's host, wait while other ranks beat. Returns whether none needs the store any longer.
-
-    `release_peers` is called if they take a while, since they may be waiting for this very rank.
-    """
-    peers = set(range(job.size)) - {job.rank}
-    heard: dict[int, tuple[int | str | None, float]] = {}
-    delivery = Deadline(_DELIVERY_SECONDS)
-    # After a failure the peers need the store only to read the cause.
-    after_failure: Deadline | None = None
-
-    def all_are_gone() -> bool:
-        nonlocal after_failure, release_peers
-        beats, now = board.beats(peers), time.monotonic()
-        for peer in list(peers):
-            beat = beats.get(peer)
-            if peer not in heard or heard[peer][0] != beat:
-                heard[peer] = (beat, now)
-            is_silent = heartbeat_timeout is not None and now - heard[peer][1] > heartbeat_timeout
-            if beat in (LEFT, FAILED) or is_silent:
-                peers.remove(peer)
-        peers.difference_update(job.roster.ended(peers))
-        if after_failure is None and board.failure() is not None:
-            after_failure = Deadline(min(ROLL_CALL_SECONDS, deadline.remaining / 2))
-        if peers and release_peers is not None and not delivery.remaining:
-            release_peers()
-            release_peers = None
-        return not peers or (after_failure is not None and not after_failure.remaining)
-
-    return deadline.poll_until(all_are_gone)

@@ -30,7 +30,7 @@ from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
 
 def barrier(channel: Channel) -> Plan[None]:
     # Like NCCL's own barrier, it also waits for the work that this rank has queued on its GPU.
-    fence = StreamFence() if channel.has_nccl and torch.cuda.is_initialized() else None
+    fence = StreamFence() if channel.gpu is not None and torch.cuda.is_initialized() else None
     return Plan(Call("barrier"), Request("barrier"), lambda: None, after=fence)
 
 
@@ -190,7 +190,7 @@ def _prepare_reduction(
     name, dtype = as_reduction(op), tensors[0].dtype
     require_reducible(argument, dtype, name)
     device = channel.device_for(tensors) if nccl_can_reduce(dtype, name) else CPU
-    on_nccl = channel.has_nccl and device != CPU
+    on_nccl = channel.gpu is not None and device != CPU
     return Staging(device, outputs), Reduction(name, dtype, channel.members.size, on_nccl)
 
 

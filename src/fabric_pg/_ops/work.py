@@ -32,14 +32,14 @@ class Work(ABC, Generic[T]):
         if timeout is not None:
             wait.timeout = min(wait.timeout, wait.waited + as_seconds("timeout", timeout))
         wait.blocking = True
-        return self._result(timed=timeout is not None)
+        return self._result(host_waits=timeout is not None)
 
     @abstractmethod
     def is_completed(self) -> bool:
         """Whether the call has ended, well or badly, so that `wait` would not block."""
 
     @abstractmethod
-    def _result(self, timed: bool) -> T: ...
+    def _result(self, host_waits: bool) -> T: ...
 
 
 class HostWork(Work[T]):
@@ -52,7 +52,7 @@ class HostWork(Work[T]):
     def is_completed(self) -> bool:
         return self._outcome.poll(0) or self._job.failure is not None
 
-    def _result(self, timed: bool) -> T:
+    def _result(self, host_waits: bool) -> T:
         if not self._outcome.poll(0):
             with failing_the_job(self._job, self._wait):
                 await_transfer(self._job, self._outcome)
@@ -62,19 +62,21 @@ class HostWork(Work[T]):
 class StreamWork(Work[T]):
     """An NCCL call. As in torch, the stream waits for it, and the host does only when given a timeout."""
 
-    def __init__(self, job: Job, wait: Wait, transfer: StreamTransfer, finish: Callable[[], T], timed: bool) -> None:
+    def __init__(
+        self, job: Job, wait: Wait, transfer: StreamTransfer, finish: Callable[[], T], host_waits: bool
+    ) -> None:
         super().__init__(job, wait)
         self._transfer = transfer
         self._finished = Outcome(finish)
-        self._timed = timed
+        self._host_waits = host_waits
 
     def is_completed(self) -> bool:
         return self._job.failure is not None or self._transfer.poll(0)
 
-    def _result(self, timed: bool) -> T:
+    def _result(self, host_waits: bool) -> T:
         self._job.raise_if_failed()
         with failing_the_job(self._job, self._wait):
-            if timed or self._timed:
+            if host_waits or self._host_waits:
                 await_transfer(self._job, self._transfer)
             self._transfer.order_stream()
         # An aborted NCCL call ends as if it had succeeded.

@@ -36,7 +36,7 @@ class GlooTransport:
 
     def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
         timeout = c10d.native_timeout(seconds)
-        if request.kind in ("send", "recv"):
+        if request.is_message:
             return self._messages.start(request, check, timeout)
         return Sequenced(self._collective(request, check, timeout))
 

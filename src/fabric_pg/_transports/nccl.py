@@ -50,8 +50,7 @@ class NcclTransport:
 
     def launch(self, request: Request, device: torch.device) -> Outcome[StreamTransfer]:
         """Queue the call behind the current stream's work."""
-        is_message = request.kind in ("send", "recv")
-        route = tuple(request.gives or request.takes) if is_message else ()
+        route = tuple(request.gives or request.takes) if request.is_message else ()
         if route in self._connected:
             outcome = Outcome(lambda: self._queue(request))
             outcome.run()

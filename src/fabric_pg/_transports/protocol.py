@@ -67,6 +67,10 @@ class Request:
     root: int = 0
     tag: int = 0
 
+    @property
+    def is_message(self) -> bool:
+        return self.kind in ("send", "recv")
+
 
 class Transfer(Protocol):
     """Something under way."""

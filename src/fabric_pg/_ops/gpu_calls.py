@@ -1,0 +1,75 @@
+"""Queues one group's plans on NCCL, and has their descriptions checked on the host."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar, cast
+
+import torch
+
+from fabric_pg._compat import CPU
+from fabric_pg._control.ledger import Wait
+from fabric_pg._control.waiting import await_transfer, failing_the_job
+from fabric_pg._ops.host_calls import HostCalls
+from fabric_pg._ops.plan import Plan
+from fabric_pg._ops.work import StreamWork, Work
+from fabric_pg._settings import Check
+from fabric_pg._transports.nccl import NcclTransport
+from fabric_pg._transports.protocol import Request
+
+T = TypeVar("T")
+
+# How far the checks may lag behind the calls before the host waits for them.
+_CHECK_BACKLOG = 256
+
+
+class GpuCalls:
+    def __init__(self, host: HostCalls, transport: NcclTransport, check: Check) -> None:
+        self._host = host
+        self._transport = transport
+        self._check = check
+        self._queued: deque[Wait] = deque()
+        self._checks: deque[Work[None]] = deque()
+
+    @property
+    def may_be_busy(self) -> bool:
+        return bool(self._queued)
+
+    def run(self, plan: Plan[T], seconds: float, async_op: bool, host_waits: bool) -> Work[T]:
+        job = self._host.job
+        while self._queued and not job.ledger.is_pending(self._queued[0]):
+            self._queued.popleft()
+        if self._check is not False:
+            self._check_on_host(plan, seconds)
+        elif not plan.request.is_message:
+            plan.call.number = self._host.next_number()
+        wait = self._host.new_wait(plan, seconds, async_op)
+        with failing_the_job(job, wait), torch.inference_mode():
+            job.ledger.begin(wait)
+            self._queued.append(wait)
+            launch = self._transport.launch(plan.request, plan.device)
+            await_transfer(job, launch)
+            transfer = launch.result()
+            wait.has_ended = lambda: transfer.poll(0)
+        return StreamWork(job, wait, transfer, cast(Callable[[], T], plan.finish), host_waits)
+
+    def close(self) -> None:
+        """Let go of the native work, which holds the communicator."""
+        while self._queued:
+            self._queued.pop().has_ended = lambda: True
+        self._checks.clear()
+
+    def _check_on_host(self, plan: Plan[T], seconds: float) -> None:
+        """Send the call's description without its data. This numbers the call."""
+        call, request = plan.call, Request("barrier")
+        # A peer that gave CPU tensors is on another transport, so that is a mismatch too.
+        call.terms = (f"{call.terms[0]} on cuda", *call.terms[1:]) if call.terms else ("on cuda",)
+        if plan.request.is_message:
+            nothing = torch.empty(0, dtype=torch.uint8, device=CPU)
+            gives, takes = (dict.fromkeys(side, nothing) for side in (plan.request.gives, plan.request.takes))
+            request = replace(plan.request, gives=gives, takes=takes)
+        comes_first = self._check is True
+        self._checks.append(self._host.run(Plan(call, request, lambda: None), seconds, async_op=not comes_first))
+        backlog = 0 if comes_first else _CHECK_BACKLOG
+        while self._checks and (len(self._checks) > backlog or self._checks[0].is_completed()):
+            self._checks.popleft().wait()

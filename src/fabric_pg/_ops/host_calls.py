@@ -1,0 +1,79 @@
+"""Runs one group's plans on its host transport, in the order in which they were made."""
+
+import itertools
+from typing import TypeVar
+
+import torch
+
+from fabric_pg._control.job import Job
+from fabric_pg._control.ledger import Wait
+from fabric_pg._control.waiting import await_transfer, failing_the_job
+from fabric_pg._ops.lane import Lane
+from fabric_pg._ops.members import Members
+from fabric_pg._ops.plan import Plan
+from fabric_pg._ops.work import HostWork, Work
+from fabric_pg._threads import Outcome
+from fabric_pg._transports.protocol import Transfer, Transport
+
+T = TypeVar("T")
+
+
+class HostCalls:
+    def __init__(self, job: Job, members: Members, key: str, transport: Transport, is_checked: bool) -> None:
+        self.job = job
+        self.transport = transport
+        self._members = members
+        self._key = key
+        self._is_checked = is_checked
+        self._numbers = itertools.count(1)
+        self._lane = Lane()
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def new_wait(self, plan: Plan[T], seconds: float, async_op: bool) -> Wait:
+        request, peers = plan.request, self._members.ranks
+        if request.is_message:
+            peers = tuple(peers[member] for member in request.gives or request.takes)
+        return Wait(self._members.name, self._key, plan.call, peers, seconds, blocking=not async_op)
+
+    def run(self, plan: Plan[T], seconds: float, async_op: bool) -> Work[T]:
+        """Number the call and start it. Unless it is `async_op`, it may have ended by the time of return."""
+        wait, is_message = self.new_wait(plan, seconds, async_op), plan.request.is_message
+        # A message must not hold up the calls behind it, so it has a lane of its own.
+        lane = Lane() if is_message else self._lane
+        posted: list[Transfer] = []
+        turn = Outcome(lambda: self._complete(plan, wait, posted))
+        with failing_the_job(self.job, wait):
+            with lane.lock:
+                plan.call.number = None if is_message else self.next_number()
+                self.job.ledger.begin(wait)
+                if is_message:
+                    posted.append(self._start(plan, wait))
+                runs_here = lane.enter(turn, may_run_here=not async_op or self._members.size == 1)
+            if runs_here:
+                lane.run_here(turn)
+        return HostWork(self.job, wait, turn)
+
+    def close(self, seconds: float) -> None:
+        self._lane.join(seconds)
+        self.transport.close()
+
+    def _complete(self, plan: Plan[T], wait: Wait, posted: list[Transfer]) -> T:
+        try:
+            while True:
+                self.job.raise_if_failed()
+                with failing_the_job(self.job, wait, self._members.ranks), torch.inference_mode():
+                    if plan.after is not None:
+                        await_transfer(self.job, plan.after)
+                    await_transfer(self.job, posted.pop() if posted else self._start(plan, wait))
+                result = plan.finish()
+                if not isinstance(result, Plan):
+                    return result
+                plan = result
+        finally:
+            self.job.ledger.end(wait)
+
+    def _start(self, plan: Plan[T], wait: Wait) -> Transfer:
+        is_checked = self._is_checked or plan.request.is_message
+        return self.transport.start(plan.request, plan.call if is_checked else None, wait.timeout)
