@@ -139,7 +139,7 @@ def test_steps_run_in_order_on_every_rank_and_one_that_raises_stops_nothing():
         raise KeyError("broken step")
 
     def work(collective):
-        logging.getLogger("fabric_pg").addFilter(lambda record: logged.append(record.exc_info[0]))
+        logging.getLogger("fabric_pg").addFilter(lambda record: logged.append(record.getMessage()[:19]))
         if collective.rank:
             collective.abort()
         stay_away(collective)
@@ -147,7 +147,9 @@ def test_steps_run_in_order_on_every_rank_and_one_that_raises_stops_nothing():
         return seen, logged
 
     steps = [Renumber(), fail, lambda state: None, lambda state: seen.append(state.generation)]
-    assert on_ranks(work, 2, on_abort=steps) == [([(rank, 2, 0, AbortedError), 7], [KeyError]) for rank in (0, 1)]
+    assert on_ranks(work, 2, on_abort=steps) == [
+        ([(rank, 2, 0, AbortedError), 7], ["The `on_abort` step", "The job has failed:"]) for rank in (0, 1)
+    ]
 
 
 def test_steps_do_not_run_after_success():

@@ -1,10 +1,6 @@
 import pytest
-import torch
 from conformance import check_cases, every_dtype_and_op, random_cases
 from harness import on_ranks
-
-from fabric_pg._ops.gpu_calls import GpuCalls
-from fabric_pg._transports.nccl import NcclTransport
 
 TRANSPORTS = {
     "default": {},
@@ -44,24 +40,3 @@ def test_the_axes_of_a_mesh_equal_one_process():
 def test_every_dtype_and_reduction(shape, check):
     cases = every_dtype_and_op(shape)
     assert on_ranks(lambda it: check_cases(it["world"], cases), 3, check=check) == [len(cases)] * 3
-
-
-@pytest.mark.parametrize("check", ["auto", True, False])
-def test_the_path_of_nccl_calls_with_gloo_in_place_of_the_gpu(check):
-    """Without a GPU, this is as near as one gets: the same c10d calls, numbering and waiting, on CPU tensors."""
-    cases = [case for case in every_dtype_and_op((5,)) if case.dtype in (torch.float32, torch.int16)]
-    # Gloo's own `reduce` writes to the other members' buffers, it has no mean, and its messages and
-    # `reduce_scatter` never report that they have ended.
-    cases = [case for case in cases if case.kind not in ("reduce", "reduce_scatter", "send") and case.op != "mean"]
-
-    def check_on_stand_in(collective):
-        channel = collective["world"]._channel()
-        channel.gpu = GpuCalls(channel.host, NcclTransport(channel.process_group.get), check)
-        # Unequal to the plain CPU device, so every call takes the GPU's path.
-        channel.device_for = lambda tensors: torch.device("cpu", 0)
-        count = check_cases(collective["world"], cases)
-        assert channel.gpu.may_be_busy
-        assert collective.teardown()._job().failure is None
-        return count
-
-    assert on_ranks(check_on_stand_in, 3, check=check) == [len(cases)] * 3

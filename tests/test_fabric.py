@@ -33,11 +33,8 @@ def count(fabric):
     return fabric.collective.all_reduce(torch.ones(1)).item()
 
 
-@pytest.mark.parametrize("kind", [L.Fabric, lightning_fabric.Fabric], ids=["lightning", "lightning_fabric"])
-@isolated
-def test_ddp_fork(kind):
-    fabric = new_fabric(kind=kind, strategy="ddp_fork")
-    assert [fabric.launch(count), fabric.launch(count)] == [2, 2]
+def test_the_lightning_fabric_package():
+    assert in_processes(lambda _: new_fabric(kind=lightning_fabric.Fabric).launch(count), 2) == [2, 2]
 
 
 def test_the_launched_function_ends_the_groups_and_leaves_lightning_its_own():

@@ -218,3 +218,41 @@ def test_a_forked_child_cannot_use_or_harm_the_groups():
         return psutil.Process(child).wait(), collective.all_reduce(torch.ones(1)).item()
 
     assert on_ranks(work, 2) == [(0, 2)] * 2
+
+
+def test_without_the_check_a_skipped_call_is_still_never_paired():
+    def work(collective):
+        error_of(lambda: collective.all_reduce(F32, "median"))
+        together = collective.all_reduce(torch.ones(1)).item()
+        if collective.rank == 1:
+            error_of(lambda: collective.all_reduce(F32, "median"))
+        return together, summary(error_of(lambda: collective.all_reduce(F32))[0])
+
+    assert on_ranks(work, 3, check=False) == [(3, (MismatchError, (1,)))] * 3
+
+
+def test_a_rank_that_loses_a_peer_in_torchs_own_call_is_not_blamed():
+    def work(collective):
+        collective.barrier()
+        if collective.rank == 2:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if collective.rank == 1:
+            torch.distributed.recv(F32, 2)
+        collective.barrier()
+
+    assert [summary(ending.error) for ending in endings_of(work, 3)[:2]] == [(PeerFailedError, (2,))] * 2
+
+
+def test_receiving_from_any_sender_ends_when_all_have_left():
+    errors = on_ranks(lambda it: it.rank == 1 and summary(error_of(lambda: it.recv(F32))[0]), 3)
+    assert errors[1] == (PeerFailedError, (0, 2))
+
+
+def test_receiving_from_any_sender_does_not_blame_one_that_is_done():
+    def work(collective):
+        if collective.rank == 2:
+            stay_away(collective)
+        return collective.rank == 0 and summary(error_of(lambda: collective.recv(F32, timeout=2))[0])
+
+    assert on_ranks(work, 3)[0] == (CollectiveTimeoutError, (2,))

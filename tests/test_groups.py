@@ -320,3 +320,40 @@ def test_an_earlier_group_of_the_same_name_is_no_mismatch():
         return digits(collective, collective.groups.create("team", [0, 1, 2]))
 
     assert on_ranks(work, 3) == [111] * 3
+
+
+def test_a_destroyed_group_of_the_same_name_is_no_mismatch():
+    def work(collective):
+        collective.groups.create("team", [0, 1, 2]).teardown()
+        if collective.rank == 2:
+            time.sleep(1)
+            return collective.send(torch.ones(1), 1)
+        if collective.rank == 1:
+            collective.recv(torch.ones(1))
+        return digits(collective, collective.groups.create("team", [0, 1]))
+
+    assert on_ranks(work, 3) == [11, 11, None]
+
+
+def test_teardown_frees_a_thread_that_is_creating_a_group():
+    freed = event()
+
+    def work(collective):
+        if collective.rank == 0:
+            return freed.wait(30)
+        with ThreadPoolExecutor(1) as pool:
+            creating = pool.submit(collective.groups.create, "team", [0, 1])
+            time.sleep(0.3)
+            collective.teardown()
+            error = creating.exception(30)
+        freed.set()
+        return type(error)
+
+    assert on_ranks(work, 2) == [True, GroupClosedError]
+
+
+def test_a_large_group_has_smaller_envelopes_and_the_same_results():
+    def work(collective):
+        return [collective.all_reduce(torch.ones(length, dtype=torch.complex128))[-1] for length in (1, 227, 228)]
+
+    assert on_ranks(work, 18, threads=True) == [[18] * 3] * 18

@@ -7,7 +7,6 @@ FABRIC = ROOT / "tests/programs/with_fabric.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
 CONFIG = """
 trainer:
-  strategy: ddp_spawn
   plugins:
     - class_path: fabric_pg.GlooCollective
       init_args: {transport: tcp, mesh: {dp: -1}, groups: {eval: [0]}, timeout: 60, check: true}
@@ -32,15 +31,29 @@ def test_torchrun(tmp_path):
     assert_success(python(*TORCHRUN, FABRIC, "ddp", "return", cwd=tmp_path))
 
 
+def test_ddp_fork(tmp_path):
+    assert_success(python(FABRIC, "ddp_fork", "return", cwd=tmp_path))
+
+
 def test_fabric_run(tmp_path):
     command = ["-c", "from lightning.fabric.cli import _main; _main()", "run", "--accelerator=cpu", "--devices=2"]
     assert_success(python(*command, f"--main-port={free_port()}", FABRIC, "cli", "return", cwd=tmp_path))
 
 
-def test_lightning_cli_with_ddp_spawn(tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_lightning_cli(strategy, tmp_path):
     (tmp_path / "job.yaml").write_text(CONFIG)
     program = ROOT / "tests/programs/with_cli.py"
-    assert_success(python(program, "fit", "--config=job.yaml", cwd=tmp_path, PYTHONPATH=str(ROOT / "tests")))
+    assert_success(
+        python(
+            program,
+            "fit",
+            "--config=job.yaml",
+            f"--trainer.strategy={strategy}",
+            cwd=tmp_path,
+            PYTHONPATH=str(ROOT / "tests"),
+        )
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

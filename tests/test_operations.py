@@ -216,3 +216,25 @@ def test_objects(ranks, check):
         return [tensor.item() for tensor in tensors] == ranks and not tensors[0].is_inference()
 
     assert sum(on_ranks(work, 3, groups={"some": ranks}, check=check)) == len(ranks)
+
+
+def test_calls_inside_a_compiled_function():
+    def work(collective):
+        @torch.compile(backend="eager")
+        def step(x):
+            pending = collective["pair"].all_reduce(x * 3, async_op=True)
+            collective.barrier()
+            return collective.all_reduce(x * 2) + pending.wait() + collective.rank
+
+        return [step(torch.ones(1)).item() for _ in range(2)]
+
+    assert on_ranks(work, 2, groups={"pair": [0, 1]}) == [[10, 10], [11, 11]]
+
+
+def test_the_columns_of_one_matrix_as_outputs():
+    def work(collective):
+        matrix = torch.zeros(2, 2)
+        collective.all_gather(list(matrix.T), torch.full((2,), collective.rank + 1.0))
+        return matrix.tolist()
+
+    assert on_ranks(work, 2) == [[[1, 2], [1, 2]]] * 2

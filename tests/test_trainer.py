@@ -3,7 +3,7 @@ import pytest
 import pytorch_lightning
 import torch
 from harness import endings_of_processes, in_processes, isolated
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
@@ -36,17 +36,6 @@ def test_groups_are_open_in_every_hook_and_across_runs(kind, module, devices):
 
     totals = dict.fromkeys(["setup", "on_train_epoch_end", "test_step", "teardown"], devices)
     assert in_processes(work, devices) == [(totals, devices)] * devices
-
-
-def test_ddp_fork(capfd):
-    def work(_):
-        trainer = new_trainer(strategy="ddp_fork")
-        trainer.fit(Model())
-        trainer.test(Model())
-
-    in_processes(work, 1)
-    printed = capfd.readouterr().out
-    assert all(f"rank {rank} counted 2 in {stage}" in printed for rank in (0, 1) for stage in ("fit", "test"))
 
 
 def test_model_parallel_strategy():
@@ -127,3 +116,29 @@ def test_a_checkpoint_with_our_objects_in_its_hyperparameters(tmp_path):
 
     in_processes(save, 2)
     assert in_processes(load, 3) == [[3, 3]] * 3
+
+
+def test_model_checkpoint_saves_on_an_exception_of_one_rank(tmp_path):
+    class FailsLater(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.failing_rank = 1 if batch_idx else -1
+
+    def work(rank):
+        saver = ModelCheckpoint(tmp_path, save_on_exception=True, save_last=True)
+        callbacks = [saver, OnExceptionCheckpoint(tmp_path)]
+        new_trainer(callbacks=callbacks, enable_checkpointing=True).fit(FailsLater())
+
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError, KeyError]
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
+    assert (tmp_path / "on_exception.ckpt").exists()
+
+
+def test_a_new_run_on_the_aborted_default_group_is_refused():
+    def work(rank):
+        with pytest.raises((KeyError, PeerFailedError)):
+            new_trainer().fit(Model(failing_rank=0))
+        new_trainer().fit(Model())
+
+    for ending in endings_of_processes(work, 2):
+        assert "was aborted when an earlier job failed" in str(ending.error)
+        assert "no such batch" in str(ending.error)

@@ -19,7 +19,6 @@ from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_optional_seconds, as_ranks
 from fabric_pg._control.abort import Abort, AbortState
 from fabric_pg._control.job import Job
-from fabric_pg._control.process_exit import is_failure
 from fabric_pg._group import FORMAT_VERSION, Group, require_known_format
 from fabric_pg._operations import Operations
 from fabric_pg._ops.channel import Channel
@@ -231,10 +230,7 @@ class TorchCollective(Operations, _attach.Attachable):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         """Tell the peers of an exception at once. A collective that stands alone is also torn down."""
-        if self._is_attached:
-            _attach.report(self, error, close=False)
-        else:
-            self._close(error if is_failure(error) else None)
+        _attach.report(self, error, close=not self._is_attached)
 
     def __repr__(self) -> str:
         declared = (f"{name}={value}" for name in ("groups", "mesh") if (value := getattr(self._settings, name)))

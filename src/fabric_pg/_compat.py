@@ -1,9 +1,10 @@
 """Every private name of torch that the package uses."""
 
 import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,12 +15,26 @@ from torch.distributed import ProcessGroup, Store
 _native: Any = _distributed_c10d
 _c10d: Any = dist.distributed_c10d
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 Backend = Any
 GlooDevice = Any
 NativeWork = Any
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
+# Holds the frames that `not_compiled` puts between ours.
+DYNAMO_FOLDER = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
+
+
+def not_compiled(function: F) -> F:
+    """`torch.compile` breaks its graph at this function, and runs it as it is."""
+    return cast(F, torch.compiler.disable(function))
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a stand-in of `torch.vmap` or `torch.func.grad`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def options(operation: str, **fields: Any) -> Any:

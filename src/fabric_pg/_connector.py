@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import threading
 import uuid
 from collections import Counter
@@ -17,7 +18,7 @@ from torch.distributed import PrefixStore, ProcessGroup, Store
 from fabric_pg import _compat
 from fabric_pg._compat import Backend, GlooDevice
 from fabric_pg._control import blame
-from fabric_pg._control.abort import REAP_SECONDS, log
+from fabric_pg._control.abort import REAP_SECONDS
 from fabric_pg._control.board import LEFT, own_connection
 from fabric_pg._control.departure import prepare_to_close
 from fabric_pg._control.job import Job
@@ -40,12 +41,14 @@ from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transpor
 
 T = TypeVar("T")
 
+log = logging.getLogger("fabric_pg")
+
 # Connecting takes milliseconds once all have met. A short group timeout must not cut it off on a busy host.
 _CONNECT_SECONDS = 60.0
 
 
 def require_backend(backend: str) -> None:
-    if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+    if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.device_count()):
         raise ValueError("`backend` is 'nccl', which needs a CUDA GPU and a torch built with NCCL. Use 'gloo'.")
 
 
@@ -88,8 +91,7 @@ class Connector:
         job.raise_if_failed()
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
         channel = Channel(job, members, key, timeout, self._transport_name, is_adopted=bool(borrowed) and name != WORLD)
-        if job.line is not None:
-            job.line.submit(lambda board: board.declare(name, ranks))
+        self._declare(name, ranks)
         if members.index < 0:
             return channel
         public = BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
@@ -106,25 +108,30 @@ class Connector:
         return list(self._channels)
 
     def close(self, channels: Sequence[Channel]) -> None:
-        deadline = Deadline(self._settings.teardown_timeout)
-        self.stop_calls(channels, deadline, patient=True)
+        deadline = self.stop_calls(channels, patient=True)
         self.job.await_abort(deadline)
         for channel in channels:
             self.job.ledger.forget_group(channel.key)
+            self._declare(channel.members.name, None)
         self.disconnect(channels, deadline)
         for channel in set(channels).intersection(self._channels):
             self._channels.remove(channel)
 
-    def stop_calls(self, channels: Sequence[Channel], deadline: Deadline, patient: bool) -> None:
+    def stop_calls(self, channels: Sequence[Channel], patient: bool) -> Deadline:
+        """See the calls under way to their end. Returns the deadline for the rest of the closing."""
         for channel in channels:
             channel.is_closed = True
+        for channel in channels:
+            if patient and channel.gpu is not None:
+                channel.gpu.await_returned_calls()
+        deadline = Deadline(self._settings.teardown_timeout)
         groups = {channel.key: channel.members.ranks for channel in channels if channel.members.index >= 0}
         prepare_to_close(self.job, groups, deadline, patient)
+        return deadline
 
     def disconnect(self, channels: Sequence[Channel], deadline: Deadline) -> None:
         aborted = self.job.failure is not None
-        if aborted:
-            deadline = Deadline(min(deadline.remaining, REAP_SECONDS))
+        deadline = Deadline(min(deadline.remaining, REAP_SECONDS) if aborted else max(deadline.remaining, REAP_SECONDS))
         steps = [functools.partial(channel.close_transports, deadline.remaining) for channel in channels]
         steps += [functools.partial(it.process_group.close, aborted) for it in channels if it.process_group]
         # NCCL shuts down in step with the other members, who may take their groups in another order.
@@ -137,6 +144,10 @@ class Connector:
         self._devices.clear()
         self._idle_stores.clear()
         self.site = replace(self.site, store=None)
+
+    def _declare(self, name: str, ranks: tuple[int, ...] | None) -> None:
+        if self.job.line is not None:
+            self.job.line.submit(lambda board: board.declare(name, ranks))
 
     def _next_key(self, name: str, ranks: tuple[int, ...]) -> str:
         """Made only of what all members know alike, never of what else this rank has created."""

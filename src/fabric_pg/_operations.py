@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 
 from fabric_pg import _compat
 from fabric_pg._arguments import Duration
+from fabric_pg._compat import not_compiled
 from fabric_pg._ops import in_place, objects
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
@@ -43,6 +44,7 @@ class Operations(Collective):
     def _channel(self) -> Channel:
         """The open group, or an error that says why there is none."""
 
+    @not_compiled
     def _run(
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
@@ -51,6 +53,7 @@ class Operations(Collective):
         work = channel.run(lambda: plan(channel, *arguments), timeout, async_op, is_message)
         return work if async_op else work.wait()
 
+    @not_compiled
     def _run_on_objects(self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout) -> T:
         channel = self._channel()
         return channel.run(lambda: plan(channel.members, *arguments), timeout, async_op=False).wait()

@@ -105,7 +105,8 @@ class Scope:
             )
         return RuntimeError(
             "The collective is not open yet. Pass it in `plugins=[...]` and call `fabric.launch()`, use it in "
-            "the hooks of a running Trainer, or call its `setup()`."
+            "the hooks of a running Trainer, or call its `setup()`. With `ddp_spawn` and `ddp_fork` it is "
+            "open in the workers only."
         )
 
     def channel(self, name: str, epoch: int | None = None) -> Channel:
@@ -116,7 +117,7 @@ class Scope:
             raise self.not_open()
         if channel is not None:
             raise GroupClosedError(
-                f"This handle is of an earlier group {name!r}, which was destroyed. "
+                f"This handle is of an earlier group {name!r}, which was destroyed or closed with its job. "
                 f"Get the new one as `collective[{name!r}]`. {self._listing()}"
             )
         if self.epochs[name]:

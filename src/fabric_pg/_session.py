@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import logging
 import math
 import os
 import sys
@@ -20,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fabric_pg import _compat, _mesh
 from fabric_pg._connector import Connector, connect_natively, require_backend
 from fabric_pg._control import blame
-from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, log, run_steps
+from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, run_steps
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
@@ -28,6 +29,7 @@ from fabric_pg._control.ledger import Wait
 from fabric_pg._control.monitor import Monitor
 from fabric_pg._control.process_exit import ExitHook, is_failure
 from fabric_pg._control.roster import Identity, Roster
+from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._control.waiting import failing_the_job, meet
 from fabric_pg._hosting import StoreHost
 from fabric_pg._ops.channel import Channel
@@ -37,8 +39,10 @@ from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, all_at_once
 from fabric_pg._transports import gloo_device
 from fabric_pg._transports.c10d import abort_group
-from fabric_pg._transports.process_groups import OwnedGroup, keep_forever
+from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever
 from fabric_pg._transports.protocol import Call
+
+log = logging.getLogger("fabric_pg")
 
 # Ranks start at different times, which says nothing about how long one operation may take.
 _LAUNCH_SECONDS = 60.0
@@ -93,22 +97,33 @@ class Session:
         """In order, or by abort if the job has failed or `error` fails it."""
         if self._pid != os.getpid():
             return
-        deadline, job = Deadline(self._settings.teardown_timeout), self.job
-        if not self._closing.acquire(timeout=deadline.remaining):
+        job, seconds = self.job, self._settings.teardown_timeout
+        if not self._closing.acquire(timeout=Deadline(seconds).remaining):
             return
         try:
             if self._is_closed:
                 return
             self._is_closed = True
             if error is not None:
-                job.fail_with(error)
+                fail_because_of(job, error)
             # In a `finally` block this may be a failure, and in an `except` block it may be none.
             handling = sys.exc_info()[1]
             last_words = format_error(handling) if handling is not None and is_failure(handling) else ""
+            used_gpu = any(channel.gpu and channel.gpu.was_used for channel in self._channels())
+            deadline = Deadline(seconds)
             try:
-                self._stop_calls(deadline, patient=not last_words)
+                if self._connector is not None and job.failure is None:
+                    deadline = self._connector.stop_calls(self._channels(), patient=not last_words)
+            except BaseException as interruption:
+                job.fail_with(interruption)
+                raise
             finally:
                 self._leave(deadline, last_words, exiting)
+            if job.failure is not None and not (job.is_reported or last_words or error):
+                # NCCL calls return before they are known to be right, and no later call is left to say otherwise.
+                if used_gpu and not exiting:
+                    raise job.failure.error()
+                log.error("The job has failed: %s", job.failure.message)
         finally:
             self._closing.release()
 
@@ -207,23 +222,12 @@ class Session:
         if site.is_attached and site.default_group != "none":
             groups += _compat.registered_groups()
         self._former_groups.update(group for group in groups if group is not None)
+        ABORTED.update(dict.fromkeys(self._former_groups, cause.message))
         aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
         aborts += [functools.partial(abort_group, group) for group in set(groups) if group is not None]
         abort_at_once(aborts, Deadline(self._settings.teardown_timeout))
         del groups, aborts
         run_steps(self._settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
-
-    def _stop_calls(self, deadline: Deadline, patient: bool) -> None:
-        if self._connector is None or self.job.failure is not None:
-            return
-        try:
-            self._connector.stop_calls(self._channels(), deadline, patient)
-        except BaseException as interruption:
-            self.job.fail_with(interruption)
-            raise
-        if self.job.failure is not None:
-            # No call is left to raise it.
-            log.warning("The job failed during teardown: %s", self.job.failure.message)
 
     def _leave(self, deadline: Deadline, last_words: str, exiting: bool) -> None:
         job = self.job

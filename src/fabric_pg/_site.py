@@ -81,7 +81,8 @@ def on_store(store: Store | None, rank: int, size: int, backend: str, timeout: f
 
 
 def default_backend() -> str:
-    return "nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+    # Unlike `is_available`, counting leaves this process free to fork workers that use CUDA.
+    return "nccl" if dist.is_nccl_available() and torch.cuda.device_count() else "gloo"
 
 
 def find_rank(rank: Any, world_size: Any, init_method: str | None) -> tuple[int, int]:

@@ -54,8 +54,12 @@ class Task(Outcome[T]):
                 raise
             self.run()
 
+    @property
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def poll(self, seconds: float) -> bool:
-        if self._thread is threading.current_thread() or not super().poll(seconds):
+        if self.is_current or not super().poll(seconds):
             return False
         if self._thread.is_alive():
             self._thread.join()

@@ -1,6 +1,7 @@
 """The only code that knows Lightning's insides."""
 
-from fabric_pg._attach.hooks import Attachable, report
+from fabric_pg._attach.hook import Attachable
 from fabric_pg._attach.install import accept_in_cli, install
+from fabric_pg._attach.life_cycle import report
 
 __all__ = ["Attachable", "accept_in_cli", "install", "report"]

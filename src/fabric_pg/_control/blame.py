@@ -21,7 +21,9 @@ def awaited(rank: int, wait: WaitReport, reports: Reports) -> list[int]:
             return False
         return reports[peer]["entered"].get(wait["key"], -1) >= wait["number"]
 
-    return [peer for peer in wait["peers"] if peer != rank and not has_come(peer)]
+    late = [peer for peer in wait["peers"] if peer != rank and not has_come(peer)]
+    still_here = [peer for peer in late if peer not in reports or not reports[peer]["left"]]
+    return still_here if wait["takes_any"] and still_here else late
 
 
 def blocked_by(rank: int, reports: Reports) -> dict[int, WaitReport]:
@@ -83,8 +85,13 @@ def for_dead_end(
     """
     late = [peer for peer in awaited(rank, describe(wait), reports) if peer in reports]
     dissenters = [peer for peer in late if tuple(declared.get(peer, wait.peers)) != wait.peers]
+
+    def needs_us(peer: int) -> bool:
+        call = blocked_by(peer, reports).get(rank)
+        return call is not None and not call["takes_any"]
+
     is_overdue = wait.waited >= wait.timeout - 0.5
-    if not any(is_overdue or reports[peer]["left"] or rank in blocked_by(peer, reports) for peer in dissenters):
+    if not any(is_overdue or reports[peer]["left"] or needs_us(peer) for peer in dissenters):
         return for_departure(rank, wait, reports, roster)
     texts = {peer: f"ranks={ranks}" for peer, ranks in declared.items()}
     title = f"ranks disagree on the members of group {wait.group!r}"
@@ -94,14 +101,17 @@ def for_dead_end(
 
 def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roster, detail: str) -> Cause:
     place = _place(describe(wait))
-    if silent := [peer for peer in wait.peers if peer != rank and peer not in reports]:
-        message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {place}: {detail}"
-        return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op)
-    if departure := for_departure(rank, wait, reports, roster):
+    silent = [peer for peer in wait.peers if peer != rank and peer not in reports]
+    # A silent rank may only be busy. But in torch's own calls, which have no key, one that left may be done.
+    if (wait.key or not silent) and (departure := for_departure(rank, wait, reports, roster)):
         return departure
-    if closed := [peer for peer in wait.peers if wait.key and wait.key not in reports[peer]["entered"]]:
+    answered = [peer for peer in wait.peers if peer in reports]
+    if closed := [peer for peer in answered if wait.key and wait.key not in reports[peer]["entered"]]:
         message = f"{roster.describe(closed)} destroyed the group while rank {rank} waited in {place}."
         return Cause(PeerFailedError, message, tuple(closed), wait.group, wait.call.op)
+    if silent:
+        message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {place}: {detail}"
+        return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op)
     message = f"rank {rank} lost a connection in {place}, although all its peers are alive: {detail}"
     return Cause(PeerFailedError, message, (), wait.group, wait.call.op)
 

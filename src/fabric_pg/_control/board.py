@@ -78,12 +78,13 @@ class Board:
     def reports(self, ranks: Iterable[int]) -> dict[int, Report]:
         return self._read("report", ranks)
 
-    def declare(self, name: str, ranks: Sequence[int]) -> None:
-        """Note which ranks this rank last gave for a group of this name."""
+    def declare(self, name: str, ranks: Sequence[int] | None) -> None:
+        """Note which ranks this rank gave for its group of this name, or None once that is destroyed."""
         self._write(f"declared/{json.dumps(name)}", ranks)
 
     def declarations(self, name: str, ranks: Iterable[int]) -> dict[int, list[int]]:
-        return self._read(f"declared/{json.dumps(name)}", ranks)
+        declared = self._read(f"declared/{json.dumps(name)}", ranks)
+        return {rank: members for rank, members in declared.items() if members is not None}
 
     def arrive(self, meeting: str, note: Any) -> None:
         self._store.append(f"{meeting}/notes", json.dumps([self._rank, note]) + "\n")  # type: ignore[attr-defined]

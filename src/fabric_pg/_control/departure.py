@@ -34,7 +34,7 @@ def prepare_to_close(job: Job, groups: Mapping[str, Sequence[int]], deadline: De
     if calls := unfinished():
         message = (
             f"{job.roster.describe([job.rank])} closed its groups with {calls[0]} unfinished. "
-            "Wait for every asynchronous call before its group is destroyed or torn down."
+            "Wait for asynchronous calls, and for threads that make calls, before their group closes."
         )
         job.fail(Cause(AbortedError, message, (job.rank,)))
         return

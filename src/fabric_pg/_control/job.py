@@ -12,7 +12,7 @@ from fabric_pg._control.cause import Cause
 from fabric_pg._control.ledger import Ledger
 from fabric_pg._control.line import Line
 from fabric_pg._control.roster import Identity, Roster
-from fabric_pg._errors import AbortedError, CollectiveError, PeerFailedError
+from fabric_pg._errors import AbortedError, CollectiveError, GroupClosedError, PeerFailedError
 from fabric_pg._threads import Deadline, Task
 
 T = TypeVar("T")
@@ -38,6 +38,8 @@ class Job:
         self.roster = Roster(rank, {rank: Identity.of_this_process()})
         self.ledger = Ledger()
         self.failure: Cause | None = None
+        # Whether the failure has reached this rank's program.
+        self.is_reported = False
         self._abort: Callable[[Cause], None] | None = abort
         self._aborting: Task[None] | None = None
         self._lock = threading.RLock()
@@ -52,11 +54,16 @@ class Job:
         assert self.line is not None
         outcome = self.line.submit(request)
         while not outcome.poll(SLICE):
-            self.raise_if_failed()
+            self._raise_if_over()
             if deadline is not None and not deadline.remaining:
                 raise TimeoutError("The job's store does not answer.")
-        self.raise_if_failed()
+        self._raise_if_over()
         return cast(T, outcome.result())
+
+    def _raise_if_over(self) -> None:
+        self.raise_if_failed()
+        if self._abort is None:
+            raise GroupClosedError("The collective was torn down by another thread during this call.")
 
     def fail(self, cause: Cause, patience: float = 1.0) -> Cause:
         """Fail the job on all ranks, unless it has failed already. Returns the first cause.
@@ -105,7 +112,7 @@ class Job:
     def await_abort(self, deadline: Deadline) -> bool:
         with self._lock:
             aborting = self._aborting
-        return aborting is None or aborting.poll(deadline.remaining)
+        return aborting is None or aborting.is_current or aborting.poll(deadline.remaining)
 
     def end(self) -> None:
         """From here on no failure concerns this rank."""

@@ -27,6 +27,11 @@ class Wait:
     # Kept by the monitor, which leaves out the time for which the process was suspended.
     waited: float = 0.0
 
+    @property
+    def takes_any(self) -> bool:
+        """Whether one of the peers is enough."""
+        return self.call.op == "recv" and len(self.peers) > 1
+
 
 class WaitReport(TypedDict):
     group: str
@@ -36,6 +41,7 @@ class WaitReport(TypedDict):
     number: int | None
     peers: list[int]
     blocking: bool
+    takes_any: bool
 
 
 class Report(TypedDict):
@@ -94,4 +100,5 @@ def describe(wait: Wait) -> WaitReport:
         number=wait.call.number,
         peers=list(wait.peers),
         blocking=wait.blocking,
+        takes_any=wait.takes_any,
     )

@@ -111,9 +111,16 @@ class Monitor:
             self._next_beat = self._awake + self._beat_interval
             self._beats += 1
             board.beat(self._beats)
+            self._end_hopeless_waits(board)
             cause = self._listen_to_successor(board)
         if cause is not None:
             job.accept(board.publish(cause))
+
+    def _end_hopeless_waits(self, board: Board) -> None:
+        """A receive from any sender is the one wait that no closed socket ends."""
+        for wait in self._job.ledger.waits():
+            if wait.takes_any and set(board.beats(wait.peers).values()) == {LEFT}:
+                wait.timeout = min(wait.timeout, wait.waited)
 
     def _look_at_neighbours(self, board: Board) -> Cause | None:
         roster = self._job.roster

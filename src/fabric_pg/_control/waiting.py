@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 from fabric_pg._control import blame
 from fabric_pg._control.blame import Reports
 from fabric_pg._control.board import Board
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE, Job
 from fabric_pg._control.ledger import Report, Wait
-from fabric_pg._errors import CollectiveError
+from fabric_pg._errors import CollectiveError, MismatchError
 from fabric_pg._threads import Deadline
-from fabric_pg._transports.protocol import BrokenConnectionError, DisagreementError, Transfer
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer
 
 # How long a rank may take to answer a roll call before it counts as silent.
 ROLL_CALL_SECONDS = 2.0
@@ -85,3 +86,22 @@ def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] = lamb
     while not Deadline(_LOOK_AROUND_SECONDS).poll_until(all_have_come):
         look_around()
     return notes
+
+
+def confirm_skip(job: Job, group: str, key: str, members: tuple[int, ...], number: int, seconds: float) -> None:
+    """Return once all members have had an invalid argument in this call, and fail the job if one makes it."""
+    wait = Wait(group, f"{key}-without-{number}", Call("skip", (f"call {number}",), number=0), members, seconds)
+
+    def look_around() -> None:
+        reports = roll_call(job, set(members))
+        if any((it["key"], it["number"]) == (key, number) for report in reports.values() for it in report["waits"]):
+            message = (
+                f"rank {job.rank} went on after an invalid argument in call {number} of group {group!r}, "
+                "which other members have made."
+            )
+            job.fail_and_raise(Cause(MismatchError, message, (job.rank,), group))
+
+    job.ledger.begin(wait)
+    with failing_the_job(job, wait):
+        meet(job, wait, None, look_around)
+    job.ledger.end(wait)

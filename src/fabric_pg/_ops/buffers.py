@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fabric_pg._compat import is_transformed
 from fabric_pg._transports.pieces import as_bytes
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ def require_input(argument: str, tensor: Any) -> None:
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"`{argument}` must be a dense tensor. Convert it with `to_dense()` or `dequantize()`.")
+    if is_transformed(tensor):
+        raise TypeError(f"`{argument}` is inside `vmap` or another `torch.func` transform. Make the call outside it.")
     if tensor.is_meta:
         raise ValueError(f"`{argument}` is on the meta device and has no data. Materialise it first.")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:

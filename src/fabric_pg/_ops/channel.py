@@ -67,9 +67,11 @@ class Channel:
         except BaseException:
             # A rank that catches this and goes on must not be paired with its peers' earlier call.
             if not is_message:
-                self.host.next_number()
+                self.host.skip_number()
             raise
         plan.call.source = calling_line()
+        if not is_message:
+            self.host.confirm_skips(seconds or self.timeout)
         if self.gpu is not None and plan.device != CPU:
             return self.gpu.run(plan, seconds or self.timeout, async_op, host_waits=seconds is not None)
         return self.host.run(plan, seconds or self.timeout, async_op)
@@ -81,7 +83,9 @@ class Channel:
             self.host.close(seconds)
 
     def _require_usable(self) -> None:
-        self.job.raise_if_failed()
+        if self.job.failure is not None:
+            self.job.is_reported = True
+            raise self.job.failure.error()
         if self.is_closed:
             raise GroupClosedError(f"Group {self.members.name!r} is being destroyed or torn down.")
         if self.process_group is None:

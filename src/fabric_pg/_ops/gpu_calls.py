@@ -1,5 +1,6 @@
 """Queues one group's plans on NCCL, and has their descriptions checked on the host."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,19 +29,20 @@ class GpuCalls:
         self._host = host
         self._transport = transport
         self._check = check
+        self.was_used = False
         self._queued: deque[Wait] = deque()
         self._checks: deque[Work[None]] = deque()
 
     @property
     def may_be_busy(self) -> bool:
-        return bool(self._queued)
+        return any(map(self._host.job.ledger.is_pending, list(self._queued)))
 
     def run(self, plan: Plan[T], seconds: float, async_op: bool, host_waits: bool) -> Work[T]:
-        job = self._host.job
+        job, check, self.was_used = self._host.job, None, True
         while self._queued and not job.ledger.is_pending(self._queued[0]):
             self._queued.popleft()
         if self._check is not False:
-            self._check_on_host(plan, seconds)
+            check = self._check_on_host(plan, seconds)
         elif not plan.request.is_message:
             plan.call.number = self._host.next_number()
         wait = self._host.new_wait(plan, seconds, async_op)
@@ -50,8 +52,15 @@ class GpuCalls:
             launch = self._transport.launch(plan.request, plan.device)
             await_transfer(job, launch)
             transfer = launch.result()
-            wait.has_ended = lambda: transfer.poll(0)
-        return StreamWork(job, wait, transfer, cast(Callable[[], T], plan.finish), host_waits)
+            wait.has_ended = transfer.has_ended
+        return StreamWork(job, wait, transfer, check, cast(Callable[[], T], plan.finish), host_waits)
+
+    def await_returned_calls(self) -> None:
+        """The program has waited for these as far as NCCL lets it. A slow peer has until their own deadline."""
+        job = self._host.job
+        for wait in [wait for wait in self._queued if wait.blocking]:
+            while job.failure is None and job.ledger.is_pending(wait):
+                time.sleep(0.001)
 
     def close(self) -> None:
         """Let go of the native work, which holds the communicator."""
@@ -59,7 +68,7 @@ class GpuCalls:
             self._queued.pop().has_ended = lambda: True
         self._checks.clear()
 
-    def _check_on_host(self, plan: Plan[T], seconds: float) -> None:
+    def _check_on_host(self, plan: Plan[T], seconds: float) -> Work[None]:
         """Send the call's description without its data. This numbers the call."""
         call, request = plan.call, Request("barrier")
         # A peer that gave CPU tensors is on another transport, so that is a mismatch too.
@@ -69,7 +78,12 @@ class GpuCalls:
             gives, takes = (dict.fromkeys(side, nothing) for side in (plan.request.gives, plan.request.takes))
             request = replace(plan.request, gives=gives, takes=takes)
         comes_first = self._check is True
-        self._checks.append(self._host.run(Plan(call, request, lambda: None), seconds, async_op=not comes_first))
-        backlog = 0 if comes_first else _CHECK_BACKLOG
-        while self._checks and (len(self._checks) > backlog or self._checks[0].is_completed()):
+        check = self._host.run(Plan(call, request, lambda: None), seconds, async_op=not comes_first)
+        if comes_first:
+            check.wait()
+        # A message may be answered any number of calls later.
+        elif not request.is_message:
+            self._checks.append(check)
+        while self._checks and (len(self._checks) > _CHECK_BACKLOG or self._checks[0].is_completed()):
             self._checks.popleft().wait()
+        return check

@@ -7,7 +7,7 @@ import torch
 
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
-from fabric_pg._control.waiting import await_transfer, failing_the_job
+from fabric_pg._control.waiting import await_transfer, confirm_skip, failing_the_job
 from fabric_pg._ops.lane import Lane
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan
@@ -26,10 +26,22 @@ class HostCalls:
         self._key = key
         self._is_checked = is_checked
         self._numbers = itertools.count(1)
+        self._skipped: list[int] = []
         self._lane = Lane()
 
     def next_number(self) -> int:
         return next(self._numbers)
+
+    def skip_number(self) -> None:
+        number = self.next_number()
+        if not self._is_checked and self._members.size > 1:
+            self._skipped.append(number)
+
+    def confirm_skips(self, seconds: float) -> None:
+        """Without the check, only the store can tell whether the other members have skipped the same calls."""
+        while self._skipped:
+            members = self._members
+            confirm_skip(self.job, members.name, self._key, members.ranks, self._skipped.pop(0), seconds)
 
     def new_wait(self, plan: Plan[T], seconds: float, async_op: bool) -> Wait:
         request, peers = plan.request, self._members.ranks

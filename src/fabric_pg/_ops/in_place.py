@@ -3,6 +3,7 @@
 Each validates first, then stages in inference mode, where any tensor may be written and nothing is recorded.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -197,10 +198,11 @@ def _prepare_reduction(
 def _require_outputs(channel: Channel, argument: str, tensors: Any) -> None:
     channel.members.require_one_each(argument, tensors)
     require_each(require_output, argument, tensors)
-    starts = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
-    if len(set(starts)) < len(starts):
+    # Strided tensors may interleave, like the columns of a matrix, so only their first bytes count.
+    spans = sorted((it.data_ptr(), it.nbytes if it.is_contiguous() else 1) for it in tensors if it.numel())
+    if any(start + length > after for (start, length), (after, _) in itertools.pairwise(spans)):
         raise ValueError(
-            f"`{argument}` holds the same tensor more than once, as `[tensor] * n` does, so the results would "
+            f"`{argument}` holds tensors that share memory, as `[tensor] * n` does, so the results would "
             "overwrite each other. Make a new tensor for each member."
         )
 

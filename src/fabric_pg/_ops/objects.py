@@ -68,10 +68,13 @@ def _exchange(
     """`finish` gets the object of each sender."""
     lengths = {sender: torch.zeros(1, dtype=torch.int64, device="cpu") for sender in senders}
 
+    # Read here, because the objects may be loaded on a thread that starts on GPU 0.
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
     def exchange_pickles() -> Plan[T]:
         takes = {sender: torch.empty(int(lengths[sender]), dtype=torch.uint8, device="cpu") for sender in lengths}
         request = Request(kind, dict(gives), takes, root=root)
-        return Plan(call, request, lambda: finish([_load(data) for data in takes.values()]))
+        return Plan(call, request, lambda: finish([_load(data, gpu) for data in takes.values()]))
 
     given = {member: as_bytes(torch.tensor([len(data)], device="cpu")) for member, data in gives.items()}
     taken = {sender: as_bytes(length) for sender, length in lengths.items()}
@@ -88,13 +91,12 @@ def _dump(argument: str, obj: Any) -> Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
-def _load(data: Tensor) -> Any:
-    return torch.load(io.BytesIO(data.numpy().data), map_location=_on_own_device, weights_only=False)
+def _load(data: Tensor, gpu: int | None) -> Any:
+    def place(storage: Any, location: str) -> Any:
+        """Never on the sender's GPU, where this process would have to open a context."""
+        return storage.cuda(gpu) if location.startswith("cuda") and gpu is not None else storage
 
-
-def _on_own_device(storage: Any, location: str) -> Any:
-    """Never the sender's GPU, on which this process would have to open a context."""
-    return storage.cuda() if location.startswith("cuda") and torch.cuda.is_initialized() else storage
+    return torch.load(io.BytesIO(data.numpy().data), map_location=place, weights_only=False)
 
 
 def _fill(target: list[Any], objects: list[Any]) -> list[Any]:

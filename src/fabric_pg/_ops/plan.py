@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fabric_pg._compat import CPU
+from fabric_pg._compat import CPU, DYNAMO_FOLDER
 from fabric_pg._transports.protocol import Call, Request, Transfer
 
 T = TypeVar("T")
@@ -32,6 +32,6 @@ class Plan(Generic[T]):
 def calling_line() -> str:
     """'train.py:88', for the innermost frame outside this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, DYNAMO_FOLDER)):
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"

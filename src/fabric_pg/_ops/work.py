@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from fabric_pg._arguments import Duration, as_seconds
+from fabric_pg._compat import not_compiled
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job
+from fabric_pg._errors import CollectiveError
 from fabric_pg._threads import Outcome
 from fabric_pg._transports.nccl import StreamTransfer
 from fabric_pg._transports.protocol import Call
@@ -22,6 +24,7 @@ class Work(ABC, Generic[T]):
         self._job = job
         self._wait = wait
 
+    @not_compiled
     def wait(self, timeout: Duration | None = None) -> T:
         """Return what the blocking call would have returned, or raise. Local, and may be called again.
 
@@ -32,7 +35,11 @@ class Work(ABC, Generic[T]):
         if timeout is not None:
             wait.timeout = min(wait.timeout, wait.waited + as_seconds("timeout", timeout))
         wait.blocking = True
-        return self._result(host_waits=timeout is not None)
+        try:
+            return self._result(host_waits=timeout is not None)
+        except CollectiveError:
+            self._job.is_reported = True
+            raise
 
     @abstractmethod
     def is_completed(self) -> bool:
@@ -63,10 +70,17 @@ class StreamWork(Work[T]):
     """An NCCL call. As in torch, the stream waits for it, and the host does only when given a timeout."""
 
     def __init__(
-        self, job: Job, wait: Wait, transfer: StreamTransfer, finish: Callable[[], T], host_waits: bool
+        self,
+        job: Job,
+        wait: Wait,
+        transfer: StreamTransfer,
+        check: Work[None] | None,
+        finish: Callable[[], T],
+        host_waits: bool,
     ) -> None:
         super().__init__(job, wait)
         self._transfer = transfer
+        self._check = check
         self._finished = Outcome(finish)
         self._host_waits = host_waits
 
@@ -77,6 +91,8 @@ class StreamWork(Work[T]):
         self._job.raise_if_failed()
         with failing_the_job(self._job, self._wait):
             if host_waits or self._host_waits:
+                if self._check is not None:
+                    self._check.wait()
                 await_transfer(self._job, self._transfer)
             self._transfer.order_stream()
         # An aborted NCCL call ends as if it had succeeded.

@@ -17,6 +17,8 @@ from fabric_pg._transports.protocol import Call, Request
 # The call's digest, the balance of its pieces, whether the data is inside. Padded to align any dtype.
 _HEADER = struct.Struct("=QQQ8x")
 _CAPACITY = 4096
+# In large groups the envelopes shrink, so that one rank's check stays near this many bytes.
+_TOTAL_CAPACITY = 65536
 _MODULUS = 1 << 64
 
 
@@ -25,15 +27,16 @@ class Envelopes:
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
+        self._capacity = min(_CAPACITY, _TOTAL_CAPACITY // size // 16 * 16 or 16)
         # NumPy reads and writes a few bytes several times faster than torch.
-        self._outgoing = np.zeros((size, _HEADER.size + _CAPACITY), np.uint8)
+        self._outgoing = np.zeros((size, _HEADER.size + self._capacity), np.uint8)
         self._incoming = np.zeros_like(self._outgoing)
         self._headers = self._incoming[:, : _HEADER.size].view(np.uint64)
         self.outbox = torch.from_numpy(self._outgoing)
         self.inbox = torch.from_numpy(self._incoming)
 
     def fill(self, call: Call, request: Request) -> None:
-        fits = all(piece.nbytes <= _CAPACITY for piece in request.gives.values())
+        fits = all(piece.nbytes <= self._capacity for piece in request.gives.values())
         header = _HEADER.pack(_digest(call.number, call.op, call.terms), self._balance(call), fits)
         self._outgoing[:, : _HEADER.size] = np.frombuffer(header, np.uint8)
         if fits:

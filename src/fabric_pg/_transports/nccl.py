@@ -13,32 +13,47 @@ from fabric_pg._transports.c10d import REDUCE_OPS
 from fabric_pg._transports.protocol import BrokenConnectionError, Request
 
 
+class StreamFence:
+    """The end of the work that is now queued on a device's current stream."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._event = torch.cuda.current_stream(device).record_event()
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query())
+
+    def poll(self, seconds: float) -> bool:
+        return Deadline(seconds).poll_until(self.is_completed)
+
+
 class StreamTransfer:
     """An NCCL call that the GPU will get to. The host need not wait for it."""
 
-    def __init__(self, work: NativeWork) -> None:
-        self._work = work
+    def __init__(self, work: NativeWork, device: torch.device) -> None:
+        self._work: NativeWork | None = work
+        self._device = device
+        self._is_completed: Callable[[], bool] = work.is_completed
 
     def order_stream(self) -> None:
         """Make the current stream wait for the call."""
+        if (work := self._work) is None:
+            return
         try:
-            self._work.wait()
+            work.wait()
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
+        # The work holds the call's tensors, and an event does not.
+        self._is_completed = StreamFence(self._device).is_completed if self._device.type == "cuda" else lambda: True
+        self._work = None
 
     def poll(self, seconds: float) -> bool:
-        return Deadline(seconds).poll_until(self._work.is_completed)
+        return Deadline(seconds).poll_until(self._is_completed)
 
-
-class StreamFence:
-    """The end of the work that is now queued on the current CUDA stream."""
-
-    def __init__(self) -> None:
-        self._event = torch.cuda.Event()
-        self._event.record()
-
-    def poll(self, seconds: float) -> bool:
-        return Deadline(seconds).poll_until(self._event.query)
+    def has_ended(self) -> bool:
+        """For other threads than the caller's, which gets a CUDA error from its own next kernel."""
+        with contextlib.suppress(RuntimeError):
+            return self._is_completed()
+        return True
 
 
 class NcclTransport:
@@ -46,13 +61,13 @@ class NcclTransport:
 
     def __init__(self, process_group: Callable[[], ProcessGroup]) -> None:
         self._process_group = process_group
-        self._connected: set[tuple[int, ...]] = set()
+        self._connected: set[tuple[object, ...]] = set()
 
     def launch(self, request: Request, device: torch.device) -> Outcome[StreamTransfer]:
         """Queue the call behind the current stream's work."""
-        route = tuple(request.gives or request.takes) if request.is_message else ()
+        route = (request.kind, request.root, *((request.gives or request.takes) if request.is_message else ()))
         if route in self._connected:
-            outcome = Outcome(lambda: self._queue(request))
+            outcome = Outcome(lambda: self._queue(request, device))
             outcome.run()
             return outcome
         # The first call on a route blocks in native code until the peers have come to connect.
@@ -60,14 +75,18 @@ class NcclTransport:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def connect_and_queue() -> StreamTransfer:
-            with torch.inference_mode(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                return self._queue(request)
+            if stream is not None:
+                # A new thread starts on GPU 0. A context manager would go back there, and open a context on it.
+                torch.cuda.set_device(device)
+                torch.cuda.set_stream(stream)
+            with torch.inference_mode():
+                return self._queue(request, device)
 
         return Task("nccl-connect", connect_and_queue)
 
-    def _queue(self, request: Request) -> StreamTransfer:
+    def _queue(self, request: Request, device: torch.device) -> StreamTransfer:
         try:
-            return StreamTransfer(_call_native(self._process_group(), request))
+            return StreamTransfer(_call_native(self._process_group(), request), device)
         except torch.distributed.DistError as error:
             raise BrokenConnectionError(str(error)) from None
 

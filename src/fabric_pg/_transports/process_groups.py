@@ -11,6 +11,9 @@ from torch.distributed import ProcessGroup
 from fabric_pg import _compat
 from fabric_pg._errors import GroupClosedError
 
+# Why each group was aborted. Process-wide like torch's default group, which outlives the collective that aborted it.
+ABORTED: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
+
 
 class OwnedGroup:
     """A process group that we made, and will destroy."""

@@ -1,0 +1,49 @@
+"""A stand-in for one method of one Lightning object, and what it may ask of the collective."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from fabric_pg._control.job import Job
+
+
+class Attachable(ABC):
+    """What the hooks need of a collective."""
+
+    @abstractmethod
+    def _attach(self, sole_device: torch.device | None) -> None:
+        """`sole_device` is set if there is no process group to wait for."""
+
+    @abstractmethod
+    def _open_attached(self, device: torch.device, alone: bool) -> None: ...
+
+    @abstractmethod
+    def _close(self, error: BaseException | None) -> None: ...
+
+    @abstractmethod
+    def _is_open(self) -> bool: ...
+
+    @abstractmethod
+    def _job(self) -> Job | None:
+        """The current job, or the last."""
+
+
+class Hook:
+    """Stands in for a method on one instance. Not a closure, because `ddp_spawn` pickles the instance."""
+
+    def __init__(self, collective: Attachable, owner: Any, target: Any, name: str) -> None:
+        self._collective = collective
+        self._owner = owner
+        self._target = target
+        self._name = name
+        previous = vars(target).get(name)
+        # A strategy that is used again belongs to its new owner alone.
+        self._previous: Any = previous._previous if isinstance(previous, Hook) else previous
+
+    @property
+    def _original(self) -> Any:
+        return self._previous or getattr(type(self._target), self._name).__get__(self._target)
+
+    # Lightning looks here to see whether a strategy overrides the method.
+    __wrapped__ = _original

@@ -1,0 +1,91 @@
+"""The path of NCCL calls, with Gloo in place of the GPU: the same c10d calls, checks and waiting, on CPU tensors."""
+
+import time
+import weakref
+
+import pytest
+import torch
+from conformance import check_cases, every_dtype_and_op
+from harness import endings_of, error_of, on_ranks, stay_away
+
+from fabric_pg import CollectiveTimeoutError, MismatchError
+from fabric_pg._ops.gpu_calls import GpuCalls
+from fabric_pg._transports.nccl import NcclTransport, StreamTransfer
+
+
+def stand_in(collective, check="auto", blocks=True):
+    """Unless it `blocks`, a call returns once it is queued, as with NCCL."""
+    channel = collective["world"]._channel()
+    channel.gpu = GpuCalls(channel.host, NcclTransport(channel.process_group.get), check)
+    # Unequal to the plain CPU device, so every call takes the GPU's path.
+    channel.device_for = lambda tensors: torch.device("cpu", 0)
+    if not blocks:
+        StreamTransfer.order_stream = lambda transfer: None
+    return channel
+
+
+@pytest.mark.parametrize("check", ["auto", True, False])
+def test_it_equals_one_process(check):
+    cases = [case for case in every_dtype_and_op((5,)) if case.dtype in (torch.float32, torch.int16)]
+    # Gloo's own `reduce` writes to the other members' buffers, and it has no mean.
+    cases = [case for case in cases if case.kind != "reduce" and case.op != "mean"]
+
+    def work(collective):
+        channel = stand_in(collective, check)
+        return check_cases(collective["world"], cases), channel.gpu.was_used
+
+    assert on_ranks(work, 3, check=check) == [(len(cases), True)] * 3
+
+
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_a_mismatch_in_the_last_call_is_raised(timeout):
+    def work(collective):
+        stand_in(collective, blocks=False)
+        time.sleep(0.3 * collective.rank)
+        collective.all_reduce(torch.ones(1), "max" if collective.rank else "sum", timeout=timeout)
+        assert timeout is None, "a call with a timeout returned unchecked"
+
+    assert [type(ending.error) for ending in endings_of(work, 2)] == [MismatchError] * 2
+
+
+def test_teardown_waits_for_a_returned_call_whose_peer_is_slow():
+    def work(collective):
+        stand_in(collective, blocks=False)
+        time.sleep(3 * collective.rank)
+        collective.all_reduce(torch.ones(1))
+        return collective.teardown()._job().failure
+
+    assert on_ranks(work, 2, teardown_timeout=1) == [None, None]
+
+
+def test_the_groups_deadline_holds_for_a_returned_call():
+    def work(collective):
+        stand_in(collective, blocks=False).timeout = 1
+        if collective.rank == 0:
+            collective.all_reduce(torch.ones(1))
+        stay_away(collective)
+        error, _ = error_of(collective.barrier)
+        return type(error), error.ranks
+
+    assert [ending.value for ending in endings_of(work, 2)] == [(CollectiveTimeoutError, (1,))] * 2
+
+
+def test_a_pending_message_holds_up_no_later_call():
+    def work(collective):
+        stand_in(collective)
+        receipt = collective.rank and collective.recv(torch.zeros(1), 0, async_op=True)
+        for _ in range(300):
+            collective.all_reduce(torch.ones(1))
+        return receipt.wait().item() if receipt else collective.send(torch.ones(1), 1)
+
+    assert on_ranks(work, 2) == [None, 1]
+
+
+def test_a_finished_call_keeps_no_tensor():
+    def work(collective):
+        stand_in(collective, check=True)
+        storage = weakref.ref(collective.all_reduce(torch.ones(10)).untyped_storage())
+        time.sleep(0.5)
+        return storage() is None
+
+    assert on_ranks(work, 2) == [True, True]
