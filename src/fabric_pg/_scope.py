@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg._connector import Connector
 from fabric_pg._control.job import Job
-from fabric_pg._errors import GroupClosedError, GroupExistsError, UnknownGroupError
+from fabric_pg._errors import CollectiveError, GroupClosedError, GroupExistsError, UnknownGroupError
 from fabric_pg._ops.channel import Channel
 from fabric_pg._settings import BUILT_IN
 
@@ -138,6 +138,9 @@ class Scope:
             self._opening.add(name)
         try:
             self.channels[name] = open_channel(connector)
+        except CollectiveError:
+            connector.job.is_reported = True
+            raise
         finally:
             self._opening.discard(name)
 
