@@ -129,7 +129,7 @@ def is_registered(group: ProcessGroup) -> bool:
     return group in _c10d._world.pg_map
 
 
-def register(group: ProcessGroup, ranks: Sequence[int]) -> None:
+def register(group: ProcessGroup, store: Store, ranks: Sequence[int]) -> None:
     """Enter a group in torch's tables, where DDP, `DeviceMesh` and `torch.distributed.*` look it up."""
     world, name, backend = _c10d._world, group.group_name, backend_name(group)
     world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
@@ -139,7 +139,7 @@ def register(group: ProcessGroup, ranks: Sequence[int]) -> None:
     for tag in ("", f"ptd:{name}"):
         world.tags_to_pg.setdefault(tag, []).append(group)
     _native._register_process_group(name, group)
-    world.pg_map[group] = (backend, group.get_group_store())
+    world.pg_map[group] = (backend, store)
 
 
 def unregister(group: ProcessGroup) -> None:

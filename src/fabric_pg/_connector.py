@@ -192,13 +192,13 @@ class Connector:
         # torch's name for it, which need only be unique in this process.
         name = f"fabric_pg-{members.name}-{uuid.uuid4().hex[:12]}"
 
-        def make() -> ProcessGroup:
+        def make() -> tuple[ProcessGroup, Store]:
             store = self._prefixed(self.site.store if members.size > 1 else None, f"{key}/public")
             if backend == "nccl":
                 native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
             else:
                 native = self._new_gloo(members, f"{key}/public", timeout)
-            return _compat.new_process_group(store, native, name, members.name)
+            return _compat.new_process_group(store, native, name, members.name), store
 
         return OwnedGroup(make, members.ranks, in_tables=self.site.default_group != "none" or self.site.is_attached)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 from fabric_pg import _compat
 from fabric_pg._errors import GroupClosedError
@@ -14,15 +14,18 @@ from fabric_pg._errors import GroupClosedError
 # Why each group was aborted. Process-wide like torch's default group, which outlives the collective that aborted it.
 ABORTED: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
 
+_Make = Callable[[], tuple[ProcessGroup, Store]]
+
 
 class OwnedGroup:
     """A process group that we made, and will destroy."""
 
-    def __init__(self, make: Callable[[], ProcessGroup], ranks: tuple[int, ...], in_tables: bool) -> None:
-        self._make: Callable[[], ProcessGroup] | None = make
+    def __init__(self, make: _Make, ranks: tuple[int, ...], in_tables: bool) -> None:
+        self._make: _Make | None = make
         self._ranks = ranks
         self._in_tables = in_tables
         self._group: ProcessGroup | None = None
+        self._store: Store | None = None
         self._lock = threading.RLock()
 
     def get(self) -> ProcessGroup:
@@ -30,7 +33,7 @@ class OwnedGroup:
             if self._make is None:
                 raise GroupClosedError("The group was destroyed.")
             if self._group is None:
-                self._group = self._make()
+                self._group, self._store = self._make()
             return self._group
 
     def peek(self) -> ProcessGroup | None:
@@ -42,13 +45,14 @@ class OwnedGroup:
             # No sooner: torch names `new_group(use_local_synchronization=True)` after the size of its tables,
             # which must then be the same on all members.
             if self._in_tables and dist.is_initialized() and not _compat.is_registered(group):
-                _compat.register(group, self._ranks)
+                assert self._store is not None
+                _compat.register(group, self._store, self._ranks)
             return group
 
     def close(self, aborted: bool) -> None:
         """May block, in NCCL's shutdown or in Gloo's destructor."""
         with self._lock:
-            group, self._group, self._make = self._group, None, None
+            group, self._group, self._store, self._make = self._group, None, None, None
         if group is not None:
             _compat.unregister(group)
             if not aborted:
