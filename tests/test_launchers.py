@@ -1,5 +1,8 @@
 """Whole programs, started as users start them."""
 
+import os
+import sys
+
 import pytest
 from harness import ROOT, free_port, python
 
@@ -51,7 +54,7 @@ def test_lightning_cli(strategy, tmp_path):
             "--config=job.yaml",
             f"--trainer.strategy={strategy}",
             cwd=tmp_path,
-            PYTHONPATH=str(ROOT / "tests"),
+            PYTHONPATH=os.pathsep.join(sys.path),
         )
     )
 
