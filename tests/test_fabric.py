@@ -253,7 +253,8 @@ def test_after_an_abort_lightnings_own_collectives_raise(steps):
         fabric.collective.teardown()
         calls = [lambda: fabric.all_reduce(1.0), lambda: fabric.all_gather(1.0), lambda: fabric.broadcast(1)]
         return {
-            type(error_of(call)[0]) for call in [*calls, fabric.barrier, lambda: first(fabric)]
+            type(error_of(call)[0])
+            for call in [*calls, fabric.barrier, lambda: first(fabric), *([] if steps else [fabric.collective.setup])]
         }, dist.is_initialized()
 
     assert in_processes(work, 2) == [({AbortedError}, not steps)] * 2

@@ -219,3 +219,17 @@ def test_a_timeout_may_be_endless():
             return collective.all_reduce(torch.ones(5000))[0].item()
 
     assert in_processes(work, 2) == [2, 2]
+
+
+def test_the_class_methods_pass_to_torch():
+    def work(rank):
+        TorchCollective.init_group(backend="gloo")
+        group, highest = TorchCollective.new_group(ranks=[0, 1]), torch.tensor(rank)
+        dist.all_reduce(highest, TorchCollective._convert_to_native_op("Max"), group)
+        dist.barrier()
+        for doomed in (group, group, dist.GroupMember.NON_GROUP_MEMBER, dist.group.WORLD):
+            assert TorchCollective.is_initialized()
+            TorchCollective.destroy_group(doomed)
+        return highest.item(), TorchCollective.is_initialized()
+
+    assert in_processes(work, 2) == [(1, False)] * 2

@@ -8,7 +8,7 @@ import torch
 from harness import FOREVER
 
 import fabric_pg
-from fabric_pg.testing import run
+from fabric_pg.testing import _ranks, run
 
 BOTH = pytest.mark.parametrize("threads", [False, True])
 
@@ -35,6 +35,14 @@ def test_the_first_exception_is_raised_and_not_its_echo(threads):
 def test_the_deadline_ends_ranks_that_wait(threads):
     with pytest.raises(TimeoutError, match="Rank 0 was still running"):
         run(lambda it: it.recv(torch.ones(1), 1 - it.rank, timeout=FOREVER), 2, threads=threads, deadline=1)
+
+
+def count_ranks(collective):
+    return collective.all_reduce(torch.ones(1)).item()
+
+
+def test_spawned_ranks_as_for_nccl():
+    assert _ranks.unwrap(_ranks._run_processes(count_ranks, 2, 120, {}, "spawn")) == [2, 2]
 
 
 def test_the_deadline_ends_ranks_that_sleep():

@@ -142,3 +142,14 @@ def test_a_new_run_on_the_aborted_default_group_is_refused():
     for ending in endings_of_processes(work, 2):
         assert "was aborted when an earlier job failed" in str(ending.error)
         assert "no such batch" in str(ending.error)
+
+
+def test_saving_after_a_caught_failure_writes_and_then_raises(tmp_path):
+    def work(rank):
+        trainer = new_trainer()
+        with pytest.raises((KeyError, PeerFailedError)):
+            trainer.fit(Model(failing_rank=1))
+        trainer.save_checkpoint(tmp_path / "rescue.ckpt")
+
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError] * 2
+    assert "state_dict" in torch.load(tmp_path / "rescue.ckpt")

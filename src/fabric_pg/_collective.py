@@ -29,6 +29,7 @@ from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.gloo_device import as_transport
+from fabric_pg._transports.process_groups import ABORTED
 
 _CREATED = "create_group"
 _INIT_ARGUMENTS = ("device_id", "group_name", "pg_options")
@@ -164,6 +165,8 @@ class TorchCollective(Operations, _attach.Attachable):
             if self._sole_device is not None:
                 self._open_attached(self._sole_device, alone=True)
             elif store is None and dist.is_initialized():
+                if dist.group.WORLD in ABORTED and (job := self._job()) is not None:
+                    job.raise_if_failed()
                 site = _site.on_default_group(self._choose_backend(backend), seconds)
                 self._open(replace(site, is_attached=self._is_attached))
             elif self._is_attached:
