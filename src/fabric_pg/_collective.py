@@ -173,7 +173,7 @@ class TorchCollective(Operations, _attach.Attachable):
                 raise RuntimeError("This collective is in `plugins`. Open it with `fabric.launch()` or a Trainer.")
             else:
                 rank, size = _site.find_rank(rank, world_size, init_method)
-                chosen = self._choose_backend(backend) or _site.default_backend()
+                chosen = self._choose_backend(backend) or ("nccl" if _site.has_nccl() else "gloo")
                 require_fit(self._settings, rank, size, chosen)
                 seconds = seconds or _site.DEFAULT_TIMEOUT
                 site = _site.on_store(store, rank, size, chosen, seconds)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
@@ -30,7 +29,7 @@ from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import calling_line
 from fabric_pg._settings import WORLD, Settings
-from fabric_pg._site import Site
+from fabric_pg._site import Site, has_nccl
 from fabric_pg._threads import Deadline, Task, all_at_once
 from fabric_pg._transports import gloo_device
 from fabric_pg._transports.gloo import GlooTransport
@@ -48,7 +47,7 @@ _CONNECT_SECONDS = 60.0
 
 
 def require_backend(backend: str) -> None:
-    if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.device_count()):
+    if backend == "nccl" and not has_nccl():
         raise ValueError("`backend` is 'nccl', which needs a CUDA GPU and a torch built with NCCL. Use 'gloo'.")
 
 

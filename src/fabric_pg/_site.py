@@ -80,9 +80,9 @@ def on_store(store: Store | None, rank: int, size: int, backend: str, timeout: f
     return Site(rank, size, store, timeout, backend, device_type=_device_type(backend))
 
 
-def default_backend() -> str:
+def has_nccl() -> bool:
     # Unlike `is_available`, counting leaves this process free to fork workers that use CUDA.
-    return "nccl" if dist.is_nccl_available() and torch.cuda.device_count() else "gloo"
+    return dist.is_nccl_available() and torch.cuda.device_count() > 0
 
 
 def find_rank(rank: Any, world_size: Any, init_method: str | None) -> tuple[int, int]:

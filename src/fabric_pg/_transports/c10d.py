@@ -52,6 +52,9 @@ class NativeTransfer:
             # A timeout of zero means none.
             with contextlib.suppress(RuntimeError):
                 work.wait(max(timedelta(seconds=seconds), _MILLISECOND))
+                self._work = None
+                return True
+            # The slice ran out or the call failed, and both raise alike.
             if not work.is_completed():
                 return False
             self._work = None
