@@ -155,7 +155,7 @@ def python(*arguments, cwd, timeout=200, **environment):
         )
         try:
             process.wait(timeout)
-            Deadline(20).poll_until(lambda: not _running_in_group(process.pid))
+            assert Deadline(20).poll_until(lambda: not _running_in_group(process.pid)), "a rank is left"
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -191,6 +191,10 @@ def error_of(call):
     except BaseException as error:
         return error, time.monotonic() - start
     raise AssertionError("nothing was raised")
+
+
+def logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "fabric_pg"]
 
 
 def event():

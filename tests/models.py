@@ -4,7 +4,18 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader
 
+from fabric_pg import TorchCollective
+
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+
+
+def new_fabric(devices=2, *, kind=L.Fabric, strategy="auto", **arguments):
+    return kind(accelerator="cpu", devices=devices, strategy=strategy, plugins=[TorchCollective(**arguments)])
+
+
+def new_trainer(devices=2, *, kind=L.Trainer, plugin=None, **arguments):
+    plugins = [plugin or TorchCollective()]
+    return kind(accelerator="cpu", devices=devices, plugins=plugins, **{**QUIET, "max_epochs": 1, **arguments})
 
 
 class Hooks:

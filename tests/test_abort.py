@@ -148,7 +148,8 @@ def test_steps_run_in_order_on_every_rank_and_one_that_raises_stops_nothing():
 
     steps = [Renumber(), fail, lambda state: None, lambda state: seen.append(state.generation)]
     assert on_ranks(work, 2, on_abort=steps) == [
-        ([(rank, 2, 0, AbortedError), 7], ["The `on_abort` step", "The job has failed:"]) for rank in (0, 1)
+        ([(rank, 2, 0, AbortedError), 7], ["The `on_abort` step", *told])
+        for rank, told in enumerate([["The job has failed:"], []])
     ]
 
 

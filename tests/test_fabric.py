@@ -11,7 +11,7 @@ from harness import FOREVER, Resources, endings_of_processes, error_of, event, i
 from lightning.fabric.plugins import MixedPrecision, TorchCheckpointIO
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
-from models import Model
+from models import Model, new_fabric
 from torch.distributed.fsdp import fully_shard
 
 from fabric_pg import (
@@ -23,10 +23,6 @@ from fabric_pg import (
     PeerFailedError,
     TorchCollective,
 )
-
-
-def new_fabric(devices=2, *, kind=L.Fabric, strategy="auto", **arguments):
-    return kind(accelerator="cpu", devices=devices, strategy=strategy, plugins=[TorchCollective(**arguments)])
 
 
 def count(fabric):

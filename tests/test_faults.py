@@ -1,13 +1,15 @@
 """Each fault ends on every rank, with the right error and the right culprit."""
 
+import io
 import os
+import pdb
 import signal
 import time
 
 import psutil
 import pytest
 import torch
-from harness import endings_of, error_of, event, on_ranks, stay_away
+from harness import endings_of, error_of, event, on_ranks, soon, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError, _threads
 
@@ -174,6 +176,43 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on():
         return collective.all_reduce(torch.ones(1), timeout=3).item()
 
     assert on_ranks(work, 2, heartbeat_timeout=2) == [2, 2]
+
+
+def test_a_rank_in_pdb_is_not_dead():
+    def work(collective):
+        if collective.rank:
+            keyboard, fingers = os.pipe()
+            timer = soon(lambda: os.write(fingers, b"continue\n"), 4)
+            with open(keyboard) as typed:
+                pdb.Pdb(stdin=typed, stdout=io.StringIO()).set_trace()
+                assert timer.finished.wait(1), "pdb did not stop"
+        return collective.all_reduce(torch.ones(1)).item()
+
+    assert on_ranks(work, 2, heartbeat_timeout=2) == [2, 2]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_finishes_long_after_the_others(late):
+    def work(collective):
+        time.sleep(4 * (collective.rank == late))
+        return collective.status().failure
+
+    assert on_ranks(work, 3, heartbeat_timeout=2) == [None] * 3
+
+
+def test_a_forked_worker_does_not_beat_for_its_frozen_rank():
+    def work(collective):
+        pids = collective.all_gather_object([None] * 2, os.getpid())
+        batches = iter(torch.utils.data.DataLoader(torch.ones(8), num_workers=1))
+        next(batches)
+        if collective.rank:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        error, _ = error_of(collective.barrier)
+        for process in [*psutil.Process(pids[1]).children(), psutil.Process(pids[1])]:
+            process.kill()
+        return summary(error)
+
+    assert endings_of(work, 2, heartbeat_timeout=2)[0].value == (PeerFailedError, (1,))
 
 
 def test_a_slow_rank_is_not_dead():

@@ -70,6 +70,33 @@ def test_an_exception_aborts_all_ranks_and_fails_the_program(strategy, tmp_path)
     assert strategy == "ddp_spawn" or "rank 1 aborted for PeerFailedError of (0,)" in output
 
 
+@pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "ddp_fork", "torchrun"])
+def test_the_launcher_lets_the_survivors_of_a_kill_clean_up(launcher, tmp_path):
+    command = [*TORCHRUN, FABRIC, "ddp"] if launcher == "torchrun" else [FABRIC, launcher]
+    code, output = python(*command, "kill", cwd=tmp_path)
+    assert code == 1, output
+    assert "rank 0 has cleaned up after PeerFailedError of (1,)" in output
+
+
+def test_a_failure_after_rank_0_has_finished_fails_the_program(tmp_path):
+    code, output = python(FABRIC, "ddp", "raise-late", cwd=tmp_path)
+    assert code == 1, output
+    assert "The job failed after rank 0 had finished" in output
+    assert "the user's exit hook ran on rank 0" in output
+
+
+def test_a_rank_0_that_hangs_in_its_own_code_is_still_ended(tmp_path):
+    code, output = python(FABRIC, "ddp", "hang", cwd=tmp_path)
+    assert code == -9, output
+    assert "never arrived" in output
+
+
+def test_a_frozen_child_does_not_outlive_the_job(tmp_path):
+    code, output = python(FABRIC, "ddp", "freeze", cwd=tmp_path)
+    assert code == 1, output
+    assert "rank 0 aborted for PeerFailedError of (1,)" in output
+
+
 def test_a_pending_call_does_not_hold_up_the_exit(tmp_path):
     _, output = python(FABRIC, "ddp", "pending", cwd=tmp_path)
     assert "barrier() of group 'world' unfinished" in output

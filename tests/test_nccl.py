@@ -2,17 +2,19 @@
 
 import functools
 import os
+import signal
 import time
+from datetime import timedelta
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op, random_cases
-from harness import error_of, isolated, on_ranks, soon, stay_away
+from harness import endings_of, error_of, isolated, on_ranks, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
 
-from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, TorchCollective
+from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, TorchCollective
 
 pytestmark = pytest.mark.nccl
 
@@ -98,6 +100,25 @@ def test_a_mismatch_is_found(check):
     assert on_ranks(disagree, 2, backend="nccl", check=check) == [MismatchError] * 2
 
 
+def lose_a_peer(collective):
+    share_the_gpu(collective.rank)
+    collective.all_reduce(torch.ones(1, device="cuda")).item()
+    if collective.rank:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    total = torch.ones(1, device="cuda")
+    error, _ = error_of(lambda: (collective.all_reduce(total).item(), collective.barrier()))
+    # torch's watchdog would end this process.
+    time.sleep(5)
+    return type(error), error.ranks
+
+
+def test_a_survivor_that_was_blocked_in_item_lives(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    assert endings_of(lose_a_peer, 2, backend="nccl")[0].value == (PeerFailedError, (1,))
+    monkeypatch.undo()
+
+
 def use_fabric(fabric):
     collective = fabric.collective
     assert collective.group is dist.group.WORLD
@@ -112,8 +133,52 @@ class OnOneCard(DDPStrategy):
         super().setup_environment()
 
 
+def on_one_card(**arguments):
+    strategy = OnOneCard(parallel_devices=[torch.device("cuda", 0)] * 2, start_method="spawn", **arguments)
+    return L.Fabric(accelerator="cuda", strategy=strategy, plugins=[TorchCollective()])
+
+
 @isolated
 def test_fabric_shares_its_communicator():
-    strategy = OnOneCard(parallel_devices=[torch.device("cuda", 0)] * 2, start_method="spawn")
-    fabric = L.Fabric(accelerator="cuda", strategy=strategy, plugins=[TorchCollective()])
-    assert fabric.launch(use_fabric) == ([2, 2], [True, True])
+    assert on_one_card().launch(use_fabric) == ([2, 2], [True, True])
+
+
+def step_alone(fabric, fault):
+    net = torch.nn.Linear(1, 1)
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=1))
+
+    def step():
+        fabric.backward(model(torch.ones(1, device=fabric.device)).sum())
+        optimizer.step()
+
+    for _ in range(3):
+        step()
+    before = net.weight.item()
+    if fabric.global_rank:
+        time.sleep(1)
+        fabric.collective.abort() if fault == "abort" else stay_away(fabric.collective)
+        return error_of(fabric.barrier) and None
+    error, _ = error_of(step)
+    return type(error).__name__, error.ranks, net.weight.item() == before
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("abort", "AbortedError"), ("sleep", "CollectiveTimeoutError")])
+@isolated
+def test_unreduced_gradients_reach_no_step(fault, kind):
+    assert on_one_card(timeout=timedelta(seconds=20)).launch(step_alone, fault) == (kind, (1,), True)
+
+
+def save_alone(fabric, path):
+    total = fabric.collective.all_reduce(torch.ones(1, device=fabric.device))
+    total.item()
+    if fabric.global_rank:
+        time.sleep(1)
+        return fabric.collective.abort()
+    fabric.collective.all_reduce(total).item()
+    return type(error_of(lambda: fabric.save(path, {"total": total}))[0]).__name__
+
+
+@isolated
+def test_unreduced_data_reaches_no_checkpoint(tmp_path):
+    assert on_one_card().launch(save_alone, tmp_path / "last.ckpt") == "AbortedError"
+    assert not (tmp_path / "last.ckpt").exists()

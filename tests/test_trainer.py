@@ -7,18 +7,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from models import QUIET, Hooks, Model, Remembering
+from models import QUIET, Hooks, Model, Remembering, new_trainer
 
 from fabric_pg import PeerFailedError, TorchCollective
 
 
 class OtherModel(Hooks, pytorch_lightning.LightningModule):
     pass
-
-
-def new_trainer(devices=2, *, kind=L.Trainer, plugin=None, **arguments):
-    plugins = [plugin or TorchCollective()]
-    return kind(accelerator="cpu", devices=devices, max_epochs=1, plugins=plugins, **{**QUIET, **arguments})
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -17,16 +17,18 @@ from typing_extensions import Self
 
 from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_optional_seconds, as_ranks
+from fabric_pg._compat import not_compiled
 from fabric_pg._control.abort import Abort, AbortState
-from fabric_pg._control.job import Job
 from fabric_pg._group import FORMAT_VERSION, Group, require_known_format
 from fabric_pg._operations import Operations
+from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
 from fabric_pg._registry import Registry
 from fabric_pg._scope import Scope, State
 from fabric_pg._session import Session, require_fit
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
+from fabric_pg._status import Status, snapshot
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.gloo_device import as_transport
 from fabric_pg._transports.process_groups import ABORTED
@@ -49,8 +51,10 @@ class TorchCollective(Operations, _attach.Attachable):
         mesh: Sizes by axis, row-major; one may be -1. Each axis names this rank's group along it.
         backend: "nccl" or "gloo" for CUDA tensors. Default: the strategy's. CPU tensors always work.
         timeout: The deadline of one operation. Default: the strategy's.
+        warn_after: A call that waits this long logs once who is waiting for whom. None for never.
         heartbeat_timeout: A rank that is silent this long is dead. None for debuggers that stop all threads.
         teardown_timeout: The deadline of an abort, and of closing this rank's own groups.
+        stop_signals: Signals that mean `request_stop`, by number or by name.
         check: Whether to compare each call between ranks. "auto" does so before CPU tensors move, and beside
             NCCL calls. True always does so before, and False never.
         on_abort: Steps to run, in order, after the groups are aborted.
@@ -66,8 +70,10 @@ class TorchCollective(Operations, _attach.Attachable):
         mesh: Mapping[str, int] | None = None,
         backend: str | None = None,
         timeout: Duration | None = None,
+        warn_after: Duration | None = 60,
         heartbeat_timeout: Duration | None = 60,
         teardown_timeout: Duration = 10,
+        stop_signals: Sequence[int | str] | int | str = (),
         check: bool | Literal["auto"] = "auto",
         on_abort: Sequence[_Step] | _Step = (),
     ) -> None:
@@ -76,8 +82,10 @@ class TorchCollective(Operations, _attach.Attachable):
             mesh=mesh,
             backend=backend,
             timeout=timeout,
+            warn_after=warn_after,
             heartbeat_timeout=heartbeat_timeout,
             teardown_timeout=teardown_timeout,
+            stop_signals=stop_signals,
             check=check,
             on_abort=on_abort,
         )
@@ -87,7 +95,7 @@ class TorchCollective(Operations, _attach.Attachable):
         super().__init__()
         self._settings = settings
         self._scope = scope
-        self._session: Session | None = None
+        self._session = None
         self._own_group = WORLD
         self._is_attached = False
         self._sole_device: torch.device | None = None
@@ -211,7 +219,8 @@ class TorchCollective(Operations, _attach.Attachable):
 
         It may be called twice. On the rank that hosts the job's store, it waits for ranks that still need it.
         """
-        self._close(None)
+        if self._session is not None:
+            self._session.close()
         return self
 
     def abort(self, reason: str = "") -> None:
@@ -224,7 +233,27 @@ class TorchCollective(Operations, _attach.Attachable):
         if (job := self._job() or scope.job) is None:
             raise scope.not_open()
         job.abort(str(reason))
+        job.is_reported = True
         job.await_abort(Deadline(self._settings.teardown_timeout))
+
+    def request_stop(self) -> None:
+        """Ask all ranks to stop at their next `agree_to_stop`. Local, and safe in any thread or signal handler."""
+        scope = self._scope if self._scope.origin is None else self._scope.acting()
+        scope.request_stop()
+
+    @not_compiled
+    def agree_to_stop(self, *, timeout: Duration | None = None) -> bool:
+        """Whether any rank has called `request_stop` or got one of the ``stop_signals``.
+
+        Every rank of the world calls this, and all get the same answer. It never touches the GPU.
+        """
+        scope = self._scope.acting()
+        world = scope.channel(WORLD)
+        return world.run(lambda: in_place.vote(world, "agree_to_stop", scope.is_stop_requested), timeout, False).wait()
+
+    def status(self) -> Status:
+        """An immutable snapshot of this rank's groups and pending calls. Local, and any thread may call it."""
+        return snapshot(self._scope.acting())
 
     def __enter__(self) -> Self:
         return self.setup()
@@ -269,12 +298,6 @@ class TorchCollective(Operations, _attach.Attachable):
                 self._session = None
             raise
 
-    def _is_open(self) -> bool:
-        return self._session is not None and self._session.is_open
-
-    def _job(self) -> Job | None:
-        return None if self._session is None else self._session.job
-
     def _attach(self, sole_device: torch.device | None) -> None:
         self._is_attached, self._sole_device, self._scope.origin = True, sole_device, None
 
@@ -286,10 +309,6 @@ class TorchCollective(Operations, _attach.Attachable):
                 self._open(site)
             else:
                 self._session.continue_on(site)
-
-    def _close(self, error: BaseException | None) -> None:
-        if self._session is not None:
-            self._session.close(error)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a checkpoint that holds the collective loads with ``weights_only=True``."""
@@ -335,8 +354,10 @@ class GlooCollective(TorchCollective):
         mesh: Sizes by axis, row-major; one may be -1.
         backend: Can only be "gloo".
         timeout: The deadline of one operation. Default: the strategy's.
+        warn_after: A call that waits this long logs once who is waiting for whom. None for never.
         heartbeat_timeout: A rank that is silent this long is dead.
         teardown_timeout: The deadline of an abort, and of closing this rank's own groups.
+        stop_signals: Signals that mean `request_stop`, by number or by name.
         check: Whether to compare each call between ranks.
         on_abort: Steps to run, in order, after the groups are aborted.
     """
@@ -349,8 +370,10 @@ class GlooCollective(TorchCollective):
         mesh: Mapping[str, int] | None = None,
         backend: str | None = None,
         timeout: Duration | None = None,
+        warn_after: Duration | None = 60,
         heartbeat_timeout: Duration | None = 60,
         teardown_timeout: Duration = 10,
+        stop_signals: Sequence[int | str] | int | str = (),
         check: bool | Literal["auto"] = "auto",
         on_abort: Sequence[_Step] | _Step = (),
     ) -> None:
@@ -361,8 +384,10 @@ class GlooCollective(TorchCollective):
             mesh=mesh,
             backend="gloo",
             timeout=timeout,
+            warn_after=warn_after,
             heartbeat_timeout=heartbeat_timeout,
             teardown_timeout=teardown_timeout,
+            stop_signals=stop_signals,
             check=check,
             on_abort=on_abort,
         )

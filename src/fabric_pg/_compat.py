@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -25,6 +26,14 @@ CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
 # Holds the frames that `not_compiled` puts between ours.
 DYNAMO_FOLDER = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
+# A thread that stands still in one of these files waits for other ranks.
+FILES_THAT_WAIT = tuple(
+    os.path.join("torch", *path.split("/"))
+    for path in ("distributed/distributed_c10d.py", "distributed/utils.py", "nn/parallel/distributed.py")
+)
+FILE_OF_BACKWARD = os.path.join("torch", "autograd", "graph.py")
+# The methods of DDP that communicate during the forward pass.
+DDP_FORWARD_STEPS = ("_pre_forward", "_post_forward")
 
 
 def not_compiled(function: F) -> F:
@@ -35,6 +44,20 @@ def not_compiled(function: F) -> F:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a stand-in of `torch.vmap` or `torch.func.grad`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def run_after_backward(callback: Callable[[], None]) -> None:
+    """Queue it behind the backward pass that is running on this thread. Without one, it never runs."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def send_gradients_through(ddp: Any, group: ProcessGroup) -> None:
+    ddp.reducer._update_process_group(group)
 
 
 def options(operation: str, **fields: Any) -> Any:
@@ -85,6 +108,13 @@ def new_process_group(store: Store, backend: Backend, name: str, description: st
     return group  # type: ignore[no-any-return]
 
 
+def share_backends(group: ProcessGroup, twin: Any) -> None:
+    """Make the calls on `twin` go where those on this Gloo group do."""
+    twin._set_default_backend(ProcessGroup.BackendType.GLOO)
+    for device in group._device_types:
+        twin._register_backend(device, ProcessGroup.BackendType.GLOO, group._get_backend(device))
+
+
 def backends_of(group: ProcessGroup) -> list[Backend]:
     """The distinct backends behind a group, without the wrapper of `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
     wrapped = (group._get_backend(device) for device in group._device_types)
@@ -96,9 +126,44 @@ def is_gloo(backend: Backend) -> bool:
     return isinstance(backend, _native.ProcessGroupGloo)
 
 
+def is_nccl(backend: Backend) -> bool:
+    return bool(backend.name() == "nccl")
+
+
 def backend_name(group: ProcessGroup) -> str:
     """'nccl' if that is what the group's CUDA tensors travel by, else 'gloo'."""
-    return "nccl" if any(backend.name() == "nccl" for backend in backends_of(group)) else "gloo"
+    return "nccl" if any(map(is_nccl, backends_of(group))) else "gloo"
+
+
+def nccl_error(backend: Backend) -> str | None:
+    """What torch's watchdog has found, such as 'TIMEOUT' or 'COMM_ERROR'."""
+    name: str = backend.get_error().name
+    return None if name == "SUCCESS" else name
+
+
+def count_calls(backend: Backend) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
+def recorded_calls() -> list[dict[str, Any]]:
+    """The flight recorders' entries, oldest first for each backend."""
+    return [entry for record in _flight_records(with_entries=True) for entry in record.get("entries", ())]
+
+
+def groups_under_way() -> set[tuple[object, ...]]:
+    """The backends that may have an unfinished call, each with how far it has come."""
+    return {
+        (recorder, backend, begun, finished)
+        for recorder, record in enumerate(_flight_records(with_entries=False))
+        for backend, status in record.get("pg_status", {}).items()
+        if (begun := int(status["last_enqueued_collective"])) > (finished := int(status["last_completed_collective"]))
+    }
+
+
+def _flight_records(with_entries: bool) -> list[dict[str, Any]]:
+    dumps = [getattr(_native, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
+    # Their JSON twins are several times slower. The other arguments ask for no stacks, and for finished calls too.
+    return [pickle.loads(dump(with_entries, False, False)) for dump in dumps if dump is not None]
 
 
 def gloo_context_count(backend: Backend) -> int:

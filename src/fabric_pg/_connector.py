@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import threading
-import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -34,8 +33,9 @@ from fabric_pg._threads import Deadline, Task, all_at_once
 from fabric_pg._transports import gloo_device
 from fabric_pg._transports.gloo import GlooTransport
 from fabric_pg._transports.nccl import NcclTransport
+from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import LocalTransport
-from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup
+from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, unique_name
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 T = TypeVar("T")
@@ -89,7 +89,9 @@ class Connector:
         require_backend(backend)
         job.raise_if_failed()
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
-        channel = Channel(job, members, key, timeout, self._transport_name, is_adopted=bool(borrowed) and name != WORLD)
+        channel = Channel(
+            job, members, key, timeout, self._transport_name, backend, is_adopted=bool(borrowed) and name != WORLD
+        )
         self._declare(name, ranks)
         if members.index < 0:
             return channel
@@ -188,13 +190,13 @@ class Connector:
             job.fail_and_raise(cause)
 
     def _plan_process_group(self, members: Members, key: str, backend: str, timeout: float) -> OwnedGroup:
-        # torch's name for it, which need only be unique in this process.
-        name = f"fabric_pg-{members.name}-{uuid.uuid4().hex[:12]}"
+        name = unique_name(key)
 
         def make() -> tuple[ProcessGroup, Store]:
             store = self._prefixed(self.site.store if members.size > 1 else None, f"{key}/public")
             if backend == "nccl":
-                native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
+                with muzzled_watchdog():
+                    native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
             else:
                 native = self._new_gloo(members, f"{key}/public", timeout)
             return _compat.new_process_group(store, native, name, members.name), store

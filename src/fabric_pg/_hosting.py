@@ -1,6 +1,7 @@
 """The last duty of the rank that hosts the job's store: to stay while others need it."""
 
 import functools
+import logging
 import math
 import time
 from collections.abc import Iterable
@@ -10,13 +11,16 @@ from torch.distributed import ProcessGroup, Store
 
 from fabric_pg import _compat
 from fabric_pg._control.board import FAILED, LEFT, Board
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import DELIVERY_SECONDS
 from fabric_pg._control.job import Job
-from fabric_pg._control.process_exit import ExitHook
-from fabric_pg._control.waiting import ROLL_CALL_SECONDS
+from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code
+from fabric_pg._control.waiting import roll_call_seconds
 from fabric_pg._settings import Settings
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.c10d import close_sockets
+
+log = logging.getLogger("fabric_pg")
 
 _COURTESY_SECONDS = 2.0
 
@@ -34,23 +38,31 @@ class StoreHost:
     def stay(self, board: Board, deadline: Deadline, exiting: bool) -> None:
         """Wait for the peers here and now."""
         peers = _Peers(board, self.job, self.settings.heartbeat_timeout, deadline)
-        if Deadline(min(DELIVERY_SECONDS, deadline.remaining)).poll_until(peers.are_gone):
-            return
-        # They may be waiting for this very rank, in torch's own calls. Its exit would have freed them.
-        for group in {*self.former_groups, *(_compat.registered_groups() if exiting else ())}:
-            for backend in filter(_compat.is_gloo, _compat.backends_of(group)):
-                close_sockets(backend)
-        deadline.poll_until(peers.are_gone)
+        if not Deadline(min(DELIVERY_SECONDS, deadline.remaining)).poll_until(peers.are_gone):
+            # They may be waiting for this very rank, in torch's own calls. Its exit would have freed them.
+            for group in {*self.former_groups, *(_compat.registered_groups() if exiting else ())}:
+                for backend in filter(_compat.is_gloo, _compat.backends_of(group)):
+                    close_sockets(backend)
+            deadline.poll_until(peers.are_gone)
+        self._tell_of_later_failure(peers, exiting)
 
     def stay_until_exit(self, board: Board) -> None:
         """For a store that outlives the collective, where a long wait at teardown would be a barrier."""
         courtesy = Deadline(_COURTESY_SECONDS)
-        if not courtesy.poll_until(_Peers(board, self.job, self.settings.heartbeat_timeout, courtesy).are_gone):
+        peers = _Peers(board, self.job, self.settings.heartbeat_timeout, courtesy)
+        if not courtesy.poll_until(peers.are_gone) or peers.failure is not None:
             ExitHook(functools.partial(self._stay_at_exit, board.prefix))
 
     def _stay_at_exit(self, prefix: str, error: BaseException | None) -> None:
         deadline = Deadline(math.inf if error is None else self.settings.teardown_timeout)
         self.stay(Board(self.store, prefix, self.job.rank), deadline, exiting=True)
+
+    def _tell_of_later_failure(self, peers: "_Peers", exiting: bool) -> None:
+        """With Lightning's own launcher, the exit code of rank 0 is the job's."""
+        if self.job.failure is None and peers.failure is not None:
+            log.error("The job failed after rank %d had finished: %s", self.job.rank, peers.failure.message)
+            if exiting:
+                fail_the_exit_code()
 
 
 class _Peers:
@@ -58,7 +70,8 @@ class _Peers:
 
     def __init__(self, board: Board, job: Job, heartbeat_timeout: float | None, deadline: Deadline) -> None:
         self._board = board
-        self._roster = job.roster
+        self._job = job
+        self.failure: Cause | None = None
         self._patience = heartbeat_timeout or math.inf
         self._deadline = deadline
         self._after_failure: Deadline | None = None
@@ -72,13 +85,14 @@ class _Peers:
         beats, now = self._board.beats(self._heard), time.monotonic()
         # A long gap means that this process was suspended, which is no silence of theirs.
         elapsed, self._asked_at = min(now - self._asked_at, 0.25), now
-        ended = self._roster.ended(self._heard)
+        ended = self._job.roster.ended(self._heard)
         for rank, (last_beat, silence) in list(self._heard.items()):
             beat = beats.get(rank)
             self._heard[rank] = (beat, silence + elapsed if beat == last_beat else 0.0)
             if beat in (LEFT, FAILED) or rank in ended or self._heard[rank][1] > self._patience:
                 del self._heard[rank]
+        self.failure = self.failure or self._board.failure() or self._job.find_dead_neighbours(self._board)
         if self._after_failure is None and self._board.failure() is not None:
             # From then on they need the store only to read the cause.
-            self._after_failure = Deadline(min(ROLL_CALL_SECONDS, self._deadline.remaining / 2))
+            self._after_failure = Deadline(min(roll_call_seconds(self._job), self._deadline.remaining / 2))
         return not self._heard or (self._after_failure is not None and not self._after_failure.remaining)

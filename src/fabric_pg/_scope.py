@@ -42,6 +42,7 @@ class Scope:
         self.channels: dict[str, Channel] = {}
         self.epochs: Counter[str] = Counter()
         self.job: Job | None = None
+        self.is_stop_requested = False
         self.open_on_demand: Callable[[], None] = lambda: None
         self._connector: Connector | None = None
         self._device_mesh: Callable[[], DeviceMesh] | None = None
@@ -64,11 +65,15 @@ class Scope:
         self._connector, self.job, self._pid = connector, connector.job, os.getpid()
         self.channels, self.state, self.origin = {}, State.OPEN, None
 
+    def request_stop(self) -> None:
+        self.is_stop_requested = True
+
     def close(self) -> None:
         """After a failure the groups stay listed, so that their calls raise its cause."""
         with self._lock:
             has_failed = self.job is not None and self.job.failure is not None
             self.state, self._connector, self._device_mesh = State.CLOSED, None, None
+            self.is_stop_requested = False
             # A Trainer on one device may run again after an exception, with the same module and handles.
             self.epochs.update(name for name in self.channels if not (has_failed and name in self.declared))
             if not has_failed:

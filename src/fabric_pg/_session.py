@@ -1,6 +1,7 @@
 """One job of a collective, from opening its groups to closing or aborting them."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import math
@@ -26,8 +27,7 @@ from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
 from fabric_pg._control.ledger import Wait
-from fabric_pg._control.monitor import Monitor
-from fabric_pg._control.process_exit import ExitHook, is_failure
+from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code, is_failure
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._control.waiting import failing_the_job, meet
@@ -35,12 +35,15 @@ from fabric_pg._hosting import StoreHost
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
 from fabric_pg._settings import NODE, WORLD, Settings
+from fabric_pg._settlement import Settlement
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, all_at_once
 from fabric_pg._transports import gloo_device
 from fabric_pg._transports.c10d import abort_group
+from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever
 from fabric_pg._transports.protocol import Call
+from fabric_pg._watch import Watch
 
 log = logging.getLogger("fabric_pg")
 
@@ -58,8 +61,7 @@ def require_fit(settings: Settings, rank: int, size: int, backend: str) -> None:
 class Session:
     def __init__(self, settings: Settings, scope: Scope, site: Site) -> None:
         self.site = site
-        self.job = Job(site.rank, site.size, site.store if site.size > 1 else None, site.store_host, self._abort)
-        self._settings = settings
+        self.settings = settings
         self._scope = scope
         self._prefix: str | None = None
         self._connector: Connector | None = None
@@ -70,9 +72,12 @@ class Session:
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._is_closed = False
-        self._monitor: Monitor | None = None
+        store = site.store if site.size > 1 else None
+        self.job = Job(site.rank, site.size, store, site.store_host, self._abort, self._process_groups)
+        self.watch = Watch(self.job, settings, scope.request_stop)
+        self.settlement = Settlement(self.job, self._channels)
         has_duties = site.size > 1 or settings.on_abort or site.default_group == "owned"
-        self._exit_hook = ExitHook(functools.partial(self.close, exiting=True)) if has_duties else None
+        self._exit_hook = ExitHook(functools.partial(self.close, is_done=True, exiting=True)) if has_duties else None
 
     @property
     def is_open(self) -> bool:
@@ -83,7 +88,7 @@ class Session:
         try:
             self._join()
             try:
-                require_fit(self._settings, self.site.rank, self.site.size, self.site.backend)
+                require_fit(self.settings, self.site.rank, self.site.size, self.site.backend)
             except ValueError:
                 # The ranks have the same settings, so each has this error to show, and none needs a peer's.
                 self.close()
@@ -93,11 +98,11 @@ class Session:
             self.close(error)
             raise
 
-    def close(self, error: BaseException | None = None, exiting: bool = False) -> None:
-        """In order, or by abort if the job has failed or `error` fails it."""
+    def close(self, error: BaseException | None = None, is_done: bool = False, exiting: bool = False) -> None:
+        """In order, or by abort if the job has failed or `error` fails it. `is_done` says that the program ends."""
         if self._pid != os.getpid():
             return
-        job, seconds = self.job, self._settings.teardown_timeout
+        job, seconds = self.job, self.settings.teardown_timeout
         if not self._closing.acquire(timeout=Deadline(seconds).remaining):
             return
         try:
@@ -105,7 +110,10 @@ class Session:
                 return
             self._is_closed = True
             if error is not None:
-                fail_because_of(job, error)
+                # Python has just printed torch's error, which names nobody.
+                if fail_because_of(job, error) and exiting and job.failure is not None:
+                    log.error("The cause: %s: %s", job.failure.kind.__name__, job.failure.message)
+                job.is_reported = True
             # In a `finally` block this may be a failure, and in an `except` block it may be none.
             handling = sys.exc_info()[1]
             last_words = format_error(handling) if handling is not None and is_failure(handling) else ""
@@ -118,12 +126,15 @@ class Session:
                 job.fail_with(interruption)
                 raise
             finally:
-                self._leave(deadline, last_words, exiting)
-            if job.failure is not None and not (job.is_reported or last_words or error):
+                self._leave(deadline, last_words, is_done, exiting)
+            if job.failure is not None and not (job.is_reported or last_words):
+                job.is_reported = True
                 # NCCL calls return before they are known to be right, and no later call is left to say otherwise.
-                if used_gpu and not exiting:
+                if (used_gpu or is_done) and not exiting:
                     raise job.failure.error()
                 log.error("The job has failed: %s", job.failure.message)
+                if exiting:
+                    fail_the_exit_code()
         finally:
             self._closing.release()
 
@@ -137,8 +148,11 @@ class Session:
             )
         self.site = replace(self.site, is_attached=True)
 
+    def world(self) -> Channel:
+        return self._scope.channel(WORLD)
+
     def _get_device_mesh(self) -> DeviceMesh:
-        sizes = _mesh.solve(self._settings.mesh, self.site.size)
+        sizes = _mesh.solve(self.settings.mesh, self.site.size)
         if not sizes:
             raise ValueError("There is no `device_mesh` without a mesh. Pass one, such as `mesh={'dp': -1}`.")
         if self.site.default_group == "none":
@@ -162,11 +176,11 @@ class Session:
         self._prefix = self._reach_store() if job.line else "alone"
         job.ledger.begin(wait)
         with failing_the_job(job, wait):
+            self.watch.start(site)
             if job.line is not None:
-                self._monitor = Monitor(job, self._settings.heartbeat_timeout)
-                notes = meet(job, wait, [Identity.of_this_process(), self._settings.shared_part()])
+                notes = meet(job, wait, [Identity.of_this_process(), self.settings.shared_part()])
                 job.roster = Roster(site.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
-                self._monitor.watch_peers()
+                self.watch.watch_peers()
                 if len({note[1] for note in notes.values()}) > 1:
                     texts = {rank: note[1] for rank, note in notes.items()}
                     title = "ranks disagree on the arguments of the collective"
@@ -189,13 +203,14 @@ class Session:
 
     def _create_default_group(self, store: Store, arguments: dict[str, Any]) -> None:
         site, timeout = self.site, timedelta(seconds=self.site.timeout)
-        dist.init_process_group(store=store, rank=site.rank, world_size=site.size, timeout=timeout, **arguments)
+        with muzzled_watchdog() if site.backend == "nccl" else contextlib.nullcontext():
+            dist.init_process_group(store=store, rank=site.rank, world_size=site.size, timeout=timeout, **arguments)
         self._own_default_group = dist.group.WORLD
 
     def _open_groups(self) -> None:
         site, scope = self.site, self._scope
         assert self._prefix is not None
-        self._connector = Connector(self.job, site, self._settings, self._prefix)
+        self._connector = Connector(self.job, site, self.settings, self._prefix)
         scope.open(self._connector, self._get_device_mesh)
         default = None if site.default_group == "none" else dist.group.WORLD
         if default is not None and _compat.backend_name(default) != site.backend:
@@ -203,54 +218,60 @@ class Session:
         scope.add(WORLD, lambda connector: connector.open(WORLD, tuple(range(site.size)), borrowed=default))
         groups = {
             NODE: self.job.roster.on_this_host(),
-            **self._settings.declared_groups(site.rank, site.size),
+            **self.settings.declared_groups(site.rank, site.size),
         }
         for name, ranks in groups.items():
             scope.add(name, functools.partial(Connector.open, name=name, ranks=ranks))
+        log.debug("Rank %d of %d has opened the groups %s.", site.rank, site.size, list(scope.channels))
 
     def _channels(self) -> list[Channel]:
         return [] if self._connector is None else self._connector.channels()
 
-    def _abort(self, cause: Cause) -> None:
-        site, channels = self.site, self._channels()
-        groups = [self._own_default_group]
-        for channel in channels:
+    def _process_groups(self) -> list[ProcessGroup]:
+        """Those that a failure would abort now."""
+        site, groups = self.site, [self._own_default_group]
+        for channel in self._channels():
             # Somebody else's communicator is aborted only if one of our calls may be stuck in it.
             may_be_stuck = channel.gpu is not None and channel.gpu.may_be_busy
             if channel.process_group and (isinstance(channel.process_group, OwnedGroup) or may_be_stuck):
                 groups.append(channel.process_group.peek())
         if site.is_attached and site.default_group != "none":
             groups += _compat.registered_groups()
-        self._former_groups.update(group for group in groups if group is not None)
+        return list({group for group in groups if group is not None})
+
+    def _abort(self, cause: Cause) -> None:
+        site, channels, groups = self.site, self._channels(), self._process_groups()
+        self._former_groups.update(groups)
         ABORTED.update(dict.fromkeys(self._former_groups, cause.message))
         aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
-        aborts += [functools.partial(abort_group, group) for group in set(groups) if group is not None]
-        abort_at_once(aborts, Deadline(self._settings.teardown_timeout))
+        aborts += [functools.partial(abort_group, group) for group in groups]
+        self.job.are_groups_aborted = abort_at_once(aborts, Deadline(self.settings.teardown_timeout))
+        self.settlement.note_abort()
         del groups, aborts
-        run_steps(self._settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
+        run_steps(self.settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
 
-    def _leave(self, deadline: Deadline, last_words: str, exiting: bool) -> None:
+    def _leave(self, deadline: Deadline, last_words: str, is_done: bool, exiting: bool) -> None:
         job = self.job
         job.end()
         has_failed = job.failure is not None
         if self._exit_hook is not None:
             self._exit_hook.cancel()
-        if self._monitor is not None:
-            self._monitor.stop(REAP_SECONDS)
+        self.watch.stop()
         if not has_failed:
-            sign_off(job, last_words)
+            sign_off(job, last_words, is_done)
         if not job.await_abort(deadline):
             log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
         patience = REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS)
         board = None if job.line is None else job.line.close(patience)
         self._free_groups(deadline)
+        log.debug("Rank %d has closed its groups.", job.rank)
         if has_failed and exiting:
             keep_forever(self._former_groups)
         elif has_failed and self._former_groups:
             atexit.register(keep_forever, self._former_groups)
         store, self.site = self.site.store, replace(self.site, store=None)
         if store is not None and board is not None and job.store_host == job.rank:
-            host = StoreHost(store, job, self._settings, self._former_groups)
+            host = StoreHost(store, job, self.settings, self._former_groups)
             if self.site.default_group == "borrowed" and not (exiting or has_failed):
                 host.stay_until_exit(board)
             else:

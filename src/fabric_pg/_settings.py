@@ -1,5 +1,6 @@
 """What a collective was constructed with, checked."""
 
+import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,8 +30,10 @@ class Settings:
     mesh: dict[str, int]
     backend: str | None
     timeout: float | None
+    warn_after: float | None
     heartbeat_timeout: float | None
     teardown_timeout: float
+    stop_signals: tuple[int, ...]
     check: Check
     on_abort: tuple[Step, ...]
     transport: str
@@ -46,6 +49,8 @@ class Settings:
         heartbeat_timeout: Any,
         teardown_timeout: Any,
         check: Any,
+        warn_after: Any = 60,
+        stop_signals: Any = (),
         on_abort: Any = (),
         transport: Any = "auto",
     ) -> "Settings":
@@ -58,6 +63,8 @@ class Settings:
             timeout=as_optional_seconds("timeout", timeout),
             heartbeat_timeout=as_optional_seconds("heartbeat_timeout", heartbeat_timeout),
             teardown_timeout=as_seconds("teardown_timeout", teardown_timeout),
+            warn_after=as_optional_seconds("warn_after", warn_after),
+            stop_signals=_as_signals(stop_signals),
             check=check,
             on_abort=_as_steps(on_abort),
             transport=as_transport(transport),
@@ -94,6 +101,27 @@ def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:
     if not isinstance(value, Mapping):
         raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r}.")
     return {as_name("groups key", name): as_ranks(f"groups[{name!r}]", value[name]) for name in value}
+
+
+def _as_signals(value: Any) -> tuple[int, ...]:
+    """Plain numbers, which a checkpoint can hold."""
+    if value is None:
+        return ()
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    return tuple(dict.fromkeys(map(_as_signal, given)))
+
+
+def _as_signal(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise TypeError(f"`stop_signals` takes signals, such as `signal.SIGTERM` or 'SIGTERM', not {value!r}.")
+    number = value
+    if isinstance(value, str):
+        number = signal.Signals.__members__.get("SIG" + value.upper().removeprefix("SIG"), 0)
+    if number not in signal.valid_signals():
+        raise ValueError(f"`stop_signals` has {value!r}, which is no signal on this system. Use one such as 'SIGTERM'.")
+    if number in (getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP")):
+        raise ValueError(f"`stop_signals` has {value!r}, which no process can catch. Use one such as 'SIGTERM'.")
+    return int(number)
 
 
 def _as_steps(value: Any) -> tuple[Step, ...]:

@@ -2,6 +2,6 @@
 
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._attach.install import accept_in_cli, install
-from fabric_pg._attach.life_cycle import report
+from fabric_pg._attach.reporting import report
 
 __all__ = ["Attachable", "accept_in_cli", "install", "report"]

@@ -3,9 +3,15 @@
 import sys
 from typing import Any
 
+import torch
+
 from fabric_pg._attach.hook import Hook
 from fabric_pg._control.job import Job
 from fabric_pg._control.symptoms import cause_behind
+from fabric_pg._control.waiting import await_transfer
+from fabric_pg._threads import Task
+
+_ONE_PACKET = 1024
 
 
 class Guard(Hook):
@@ -20,7 +26,7 @@ class Guard(Hook):
                 return self._while_unwinding(job, handling, *args, **kwargs)
             job.raise_if_failed()
         try:
-            result = self._original(*args, **kwargs)
+            result = self._call(*args, **kwargs)
             # An aborted NCCL call ends as if it had succeeded.
             job.raise_if_failed()
         except RuntimeError as error:
@@ -31,24 +37,67 @@ class Guard(Hook):
             raise
         return result
 
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original(*args, **kwargs)
+
     def _while_unwinding(self, job: Job, handling: BaseException, *args: Any, **kwargs: Any) -> Any:
         """What the call gives without its peers. If nothing, the rank goes on with the exception that it has."""
         raise handling
 
 
-class BarrierGuard(Guard):
+class HarmlessGuard(Guard):
+    """For a call that writes nothing that a checkpoint holds."""
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        session = self._collective._session
+        assert session is not None
+        with session.settlement.harmless_calls():
+            return self._original(*args, **kwargs)
+
+
+class BarrierGuard(HarmlessGuard):
     def _while_unwinding(self, job: Job, handling: BaseException, *args: Any, **kwargs: Any) -> None:
         pass
 
 
-class BroadcastGuard(Guard):
+class DataGuard(Guard):
+    """Closing the sockets does not end a Gloo transfer that is half received, so a large one runs on a spare thread."""
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        job = self._collective._job()
+        assert job is not None
+        if job.size == 1 or self._target.root_device.type != "cpu" or not _may_be_cut(args[0] if args else None):
+            return self._original(*args, **kwargs)
+        is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def call() -> Any:
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
+                return self._original(*args, **kwargs)
+
+        task = Task("lightning-call", call)
+        try:
+            await_transfer(job, task)
+        except BaseException as error:
+            job.fail_with(error)
+            raise
+        return task.result()
+
+
+def _may_be_cut(data: Any) -> bool:
+    if isinstance(data, torch.Tensor):
+        # Autograd orders a backward pass by numbers that each thread counts for itself.
+        return data.nbytes > _ONE_PACKET and not (data.requires_grad and torch.is_grad_enabled())
+    return not isinstance(data, int | float | str | None)
+
+
+class BroadcastGuard(DataGuard):
     def _while_unwinding(self, job: Job, handling: BaseException, obj: Any, src: int = 0) -> Any:
         if src != job.rank:
             raise handling
         return obj
 
 
-class DecisionGuard(Guard):
+class DecisionGuard(HarmlessGuard):
     """`ModelCheckpoint` asks in this way whether a file exists. Rank 0 knows, and is the one that writes."""
 
     def _while_unwinding(self, job: Job, handling: BaseException, decision: bool, all: bool = True) -> bool:

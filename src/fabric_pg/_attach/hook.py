@@ -6,10 +6,16 @@ from typing import Any
 import torch
 
 from fabric_pg._control.job import Job
+from fabric_pg._session import Session
+from fabric_pg._settings import Settings
 
 
 class Attachable(ABC):
     """What the hooks need of a collective."""
+
+    _settings: Settings
+    # The current one, or the last.
+    _session: Session | None
 
     @abstractmethod
     def _attach(self, sole_device: torch.device | None) -> None:
@@ -18,15 +24,11 @@ class Attachable(ABC):
     @abstractmethod
     def _open_attached(self, device: torch.device, alone: bool) -> None: ...
 
-    @abstractmethod
-    def _close(self, error: BaseException | None) -> None: ...
+    def _is_open(self) -> bool:
+        return self._session is not None and self._session.is_open
 
-    @abstractmethod
-    def _is_open(self) -> bool: ...
-
-    @abstractmethod
     def _job(self) -> Job | None:
-        """The current job, or the last."""
+        return None if self._session is None else self._session.job
 
 
 class Hook:

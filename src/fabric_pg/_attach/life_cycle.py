@@ -1,14 +1,21 @@
 """What we put on one Fabric or Trainer and its strategy, to see the job begin and end."""
 
+import contextlib
 import sys
 from typing import Any
 
 import torch.distributed as dist
 
-from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DecisionGuard, Guard
+from fabric_pg._attach.children import supervise
+from fabric_pg._attach.ddp import SetUpGuard
+from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DataGuard, DecisionGuard, HarmlessGuard
 from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
+from fabric_pg._attach.reporting import report
+from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
+from fabric_pg._attach.trainer_signals import attach_to_signals
 from fabric_pg._control.process_exit import is_failure
-from fabric_pg._control.symptoms import fail_because_of
+from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED
 
 
@@ -18,15 +25,19 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
         (_Open, strategy, "setup_environment"),
         (BarrierGuard, strategy, "barrier"),
         (BroadcastGuard, strategy, "broadcast"),
-        (Guard, strategy, "all_gather"),
-        (Guard, strategy, "all_reduce" if is_fabric else "reduce"),
-        (Guard, strategy, "backward"),
+        (DataGuard, strategy, "all_gather"),
+        (DataGuard, strategy, "all_reduce" if is_fabric else "reduce"),
+        (SetUpGuard, strategy, "setup_module" if is_fabric else "_setup_model"),
+        # A Trainer's strategy also runs the user's hooks before and after the pass.
+        (HarmlessGuard, strategy if is_fabric else strategy.precision_plugin, "backward"),
+        (StepGuard, strategy, "optimizer_step"),
+        (SaveGuard, strategy, "save_checkpoint"),
     ]
     if is_fabric:
-        hooks += [(_Launched, owner, "_wrap_with_setup"), (Guard, owner, "rank_zero_first")]
+        hooks += [(_Launched, owner, "_wrap_with_setup"), (RankZeroFirst, owner, "rank_zero_first")]
     else:
         hooks += [(_Run, owner, "_run"), (_OnException, strategy, "on_exception")]
-        hooks += [(DecisionGuard, strategy, "reduce_boolean_decision")]
+        hooks += [(DecisionGuard, strategy, "reduce_boolean_decision"), (RemovalGuard, strategy, "remove_checkpoint")]
     missing = [f"{type(target).__name__}.{name}" for _, target, name in hooks if not hasattr(target, name)]
     if is_fabric and not hasattr(sys.modules[f"{package}.fabric"], "_do_nothing"):
         missing.append("fabric._do_nothing")
@@ -47,22 +58,6 @@ def unsupported(package: str, missing: list[str]) -> RuntimeError:
     )
 
 
-def report(collective: Attachable, error: BaseException | None, close: bool) -> None:
-    """Tell the job how a stretch of the user's code has ended.
-
-    If `error` is only torch's word for a peer's fault, this raises the job's cause in its place.
-    """
-    job = collective._job()
-    if job is None or not collective._is_open():
-        return
-    try:
-        if error is not None and is_failure(error) and (cause := fail_because_of(job, error)):
-            raise cause from error
-    finally:
-        if close:
-            collective._close(None)
-
-
 def _is_alone(strategy: Any) -> bool:
     """Whether the strategy makes no process group: it has one device, or is `DataParallel`."""
     return getattr(strategy, "cluster_environment", None) is None
@@ -80,8 +75,11 @@ class _Open(Hook):
                 "processes, or call `torch.distributed.destroy_process_group()` on every rank and set a new "
                 f"MASTER_PORT. The failure: {ABORTED[default_group]}"
             )
-        self._original()
-        self._collective._open_attached(self._target.root_device, _is_alone(self._target))
+        strategy, collective = self._target, self._collective
+        supervise(strategy.launcher, collective, collective._settings.teardown_timeout)
+        with muzzled_watchdog() if strategy.root_device.type == "cuda" else contextlib.nullcontext():
+            self._original()
+        collective._open_attached(strategy.root_device, _is_alone(strategy))
 
 
 class _Launched(Hook):
@@ -89,11 +87,11 @@ class _Launched(Hook):
         try:
             result = self._original(function, *args, **kwargs)
         except BaseException as error:
-            report(self._collective, error, close=True)
+            report(self._collective, error, close=True, is_done=True)
             raise
         # After a bare `launch()` the job goes on until the process ends.
         if getattr(function, "__name__", None) != "_do_nothing":
-            report(self._collective, None, close=True)
+            report(self._collective, None, close=True, is_done=True)
         return result
 
 
@@ -101,12 +99,16 @@ class _Run(Hook):
     """After success the groups stay open, for `test` or another `fit`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer, collective = self._owner, self._collective
+        attach_to_signals(collective, trainer)
+        trainer._data_connector.prepare_data = PrepareData(collective, trainer, trainer._data_connector, "prepare_data")
         try:
             return self._original(*args, **kwargs)
         except BaseException as error:
             # The Tuner ends its trial runs with an exception.
             if is_failure(error) and type(error).__name__ != "_TunerExitException":
-                report(self._collective, error, close=True)
+                # A Trainer ignores a second Ctrl+C during its hooks, and only an open job can change that.
+                report(collective, error, close=not isinstance(error, KeyboardInterrupt))
             raise
 
 
@@ -115,5 +117,5 @@ class _OnException(Hook):
 
     def __call__(self, exception: BaseException) -> None:
         self._original(exception)
-        if is_failure(exception) and self._collective._is_open():
-            self._collective._close(exception)
+        if is_failure(exception) and (session := self._collective._session) is not None:
+            session.close(exception)

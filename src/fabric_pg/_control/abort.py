@@ -70,9 +70,12 @@ class AbortTorchDistributed(Abort):
         return state
 
 
-def abort_at_once(aborts: Iterable[Callable[[], None]], deadline: Deadline) -> None:
-    for error in all_at_once("abort", aborts, deadline):
+def abort_at_once(aborts: Iterable[Callable[[], None]], deadline: Deadline) -> bool:
+    """Returns whether all have ended in time."""
+    errors = all_at_once("abort", aborts, deadline)
+    for error in errors:
         log.warning("Could not abort a process group: %r", error)
+    return not any(isinstance(error, TimeoutError) for error in errors)
 
 
 def run_steps(steps: Iterable[Step], state: AbortState) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.ledger import Report, Wait, WaitReport, describe
 from fabric_pg._control.roster import Roster
-from fabric_pg._errors import CollectiveTimeoutError, MismatchError, PeerFailedError
+from fabric_pg._errors import MismatchError, PeerFailedError
 from fabric_pg._transports.protocol import Call
 
 # Only the ranks that answered the roll call.
@@ -32,48 +32,18 @@ def blocked_by(rank: int, reports: Reports) -> dict[int, WaitReport]:
     return {peer: wait for wait in waits if wait["blocking"] for peer in awaited(rank, wait, reports)}
 
 
-def for_timeout(rank: int, wait: Wait, reports: Reports, roster: Roster) -> Cause:
-    """Follow who waits for whom, and blame those who wait for nobody."""
-    late = awaited(rank, describe(wait), reports)
-    lines = [f"{_place(describe(wait))} timed out after {wait.timeout:g} s on rank {rank}"]
-    if late:
-        lines.append(f"  rank {rank} waits for {name_ranks(late)}")
-    culprits, reached = [], list(late)
-    seen = {rank, *late}
-    for peer in reached:
-        blockers = blocked_by(peer, reports)
-        if not blockers:
-            culprits.append(peer)
-            continue
-        lines.append(f"  rank {peer} waits for {name_ranks(blockers)} in {_place(next(iter(blockers.values())))}")
-        reached.extend(other for other in blockers if other not in seen)
-        seen.update(blockers)
-    if culprits:
-        lines.append(f"{roster.describe(culprits)} never arrived.")
-        if silent := [peer for peer in culprits if peer not in reports]:
-            lines.append(f"No sign of life from {name_ranks(silent)}.")
-        else:
-            lines.append("If that much time is expected, raise `timeout`.")
-    elif late:
-        culprits = sorted(seen)
-        lines.append("These ranks wait for each other in a circle. Make their calls in one order on all ranks.")
-    else:
-        lines.append("All members arrived, but the data did not. Check the network, or raise `timeout`.")
-    return Cause(CollectiveTimeoutError, "\n".join(lines), tuple(culprits), wait.group, wait.call.op)
-
-
-def for_departure(rank: int, wait: Wait, reports: Reports, roster: Roster) -> Cause | None:
+def for_departure(rank: int, wait: WaitReport, reports: Reports, roster: Roster) -> Cause | None:
     """Blame the awaited peers that have left the job, if any have."""
-    late = awaited(rank, describe(wait), reports)
+    late = awaited(rank, wait, reports)
     left = [peer for peer in late if peer in reports and reports[peer]["left"]]
     if not left:
         return None
-    message = f"{roster.describe(left)} left the job while rank {rank} waited in {_place(describe(wait))}."
+    message = f"{roster.describe(left)} left the job while rank {rank} waited in {place(wait)}."
     if last_words := next(filter(None, (reports[peer]["last_words"] for peer in left)), None):
         message += f"\nIt was handling {last_words}"
     else:
         message += "\nDid it run out of data, or return early?"
-    return Cause(PeerFailedError, message, tuple(left), wait.group, wait.call.op)
+    return Cause(PeerFailedError, message, tuple(left), wait["group"], wait["op"])
 
 
 def for_dead_end(
@@ -92,7 +62,7 @@ def for_dead_end(
 
     is_overdue = wait.waited >= wait.timeout - 0.5
     if not any(is_overdue or reports[peer]["left"] or needs_us(peer) for peer in dissenters):
-        return for_departure(rank, wait, reports, roster)
+        return for_departure(rank, describe(wait), reports, roster)
     texts = {peer: f"ranks={ranks}" for peer, ranks in declared.items()}
     title = f"ranks disagree on the members of group {wait.group!r}"
     advice = "Every member must give the same `ranks`, in the same order."
@@ -100,19 +70,19 @@ def for_dead_end(
 
 
 def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roster, detail: str) -> Cause:
-    place = _place(describe(wait))
+    call = place(describe(wait))
     silent = [peer for peer in wait.peers if peer != rank and peer not in reports]
     # A silent rank may only be busy. But in torch's own calls, which have no key, one that left may be done.
-    if (wait.key or not silent) and (departure := for_departure(rank, wait, reports, roster)):
+    if (wait.key or not silent) and (departure := for_departure(rank, describe(wait), reports, roster)):
         return departure
     answered = [peer for peer in wait.peers if peer in reports]
     if closed := [peer for peer in answered if wait.key and wait.key not in reports[peer]["entered"]]:
-        message = f"{roster.describe(closed)} destroyed the group while rank {rank} waited in {place}."
+        message = f"{roster.describe(closed)} destroyed the group while rank {rank} waited in {call}."
         return Cause(PeerFailedError, message, tuple(closed), wait.group, wait.call.op)
     if silent:
-        message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {place}: {detail}"
+        message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {call}: {detail}"
         return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op)
-    message = f"rank {rank} lost a connection in {place}, although all its peers are alive: {detail}"
+    message = f"rank {rank} lost a connection in {call}, although all its peers are alive: {detail}"
     return Cause(PeerFailedError, message, (), wait.group, wait.call.op)
 
 
@@ -177,7 +147,7 @@ def _for_pieces(title: str, group: str, calls: Mapping[int, Call], members: Sequ
     return Cause(MismatchError, "\n".join([title, *lines[:20], advice]), culprits, group, calls[members[0]].op)
 
 
-def _place(wait: WaitReport) -> str:
+def place(wait: WaitReport) -> str:
     group = f"group {wait['group']!r}"
-    place = f"{wait['call']}, call {wait['number']} of {group}" if wait["number"] else f"{wait['call']} of {group}"
-    return f"{place} ({wait['source']})" if wait["source"] else place
+    call = f"{wait['call']}, call {wait['number']} of {group}" if wait["number"] else f"{wait['call']} of {group}"
+    return f"{call} ({wait['source']})" if wait["source"] else call

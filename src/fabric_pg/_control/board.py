@@ -57,6 +57,13 @@ class Board:
     def raise_alarm(self) -> int:
         return self._store.add("alarms", 1)
 
+    def inquiries(self, add: int = 0) -> int:
+        """Goes up, ahead of the alarms, with each roll call that asks for full reports."""
+        return self._store.add("inquiries", add)
+
+    def departures(self, add: int = 0) -> int:
+        return self._store.add("departures", add)
+
     def publish(self, cause: Cause) -> Cause:
         """Returns the job's first cause, which may be another."""
         first = Cause.decode(self._store.compare_set("failure", "", cause.encode()))
@@ -72,11 +79,17 @@ class Board:
     def beats(self, ranks: Iterable[int]) -> dict[int, int | str]:
         return self._read("beat", ranks)
 
-    def report(self, report: Report) -> None:
-        self._write("report", report)
+    def report(self, report: Report, is_full: bool = False) -> None:
+        self._write("full-report" if is_full else "report", report)
 
-    def reports(self, ranks: Iterable[int]) -> dict[int, Report]:
-        return self._read("report", ranks)
+    def reports(self, ranks: Iterable[int], is_full: bool = False) -> dict[int, Report]:
+        return self._read("full-report" if is_full else "report", ranks)
+
+    def note_finding(self, topic: str, text: str) -> None:
+        self._store.set(f"{topic}/finding", text)
+
+    def finding(self, topic: str) -> str:
+        return self._store.get(f"{topic}/finding").decode() if self._store.check([f"{topic}/finding"]) else ""
 
     def declare(self, name: str, ranks: Sequence[int] | None) -> None:
         """Note which ranks this rank gave for its group of this name, or None once that is destroyed."""
@@ -108,8 +121,9 @@ class Board:
 
     def _read(self, topic: str, ranks: Iterable[int]) -> dict[int, Any]:
         """Leaves out the ranks that have written nothing: reading a missing key would block."""
-        keys = {rank: f"{topic}/{rank}" for rank in ranks}
-        if keys and not self._store.check(list(keys.values())):
-            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        values = self._store.multi_get(list(keys.values())) if keys else []
-        return {rank: json.loads(value) for rank, value in zip(keys, values, strict=True)}
+        ranks = list(ranks)
+        keys = [f"{topic}/{rank}" for rank in ranks]
+        if keys and self._store.check(keys):
+            return dict(zip(ranks, map(json.loads, self._store.multi_get(keys)), strict=True))
+        half = len(ranks) // 2
+        return self._read(topic, ranks[:half]) | self._read(topic, ranks[half:]) if half else {}

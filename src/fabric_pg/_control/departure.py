@@ -7,7 +7,7 @@ from fabric_pg._control.board import LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Report
-from fabric_pg._control.waiting import ROLL_CALL_SECONDS, roll_call
+from fabric_pg._control.waiting import roll_call
 from fabric_pg._errors import AbortedError, CollectiveError
 from fabric_pg._threads import Deadline
 
@@ -62,7 +62,7 @@ def _let_peers_finish(job: Job, groups: Mapping[str, Sequence[int]], deadline: D
         ) or (bool(messages.remaining) and any(wait["key"] in groups for wait in report["waits"]))
 
     def all_are_done() -> bool:
-        answers = roll_call(job, peers, min(deadline.remaining, ROLL_CALL_SECONDS))
+        answers = roll_call(job, peers, deadline.remaining)
         peers.difference_update(peer for peer, report in answers.items() if not is_finishing(report))
         return not peers
 
@@ -75,13 +75,17 @@ def _let_peers_finish(job: Job, groups: Mapping[str, Sequence[int]], deadline: D
         deadline.poll_until(all_are_done)
 
 
-def sign_off(job: Job, last_words: str) -> None:
+def sign_off(job: Job, last_words: str, is_done: bool) -> None:
     """Tell the peers that this rank's silence from now on is no fault."""
-    report = job.ledger.report(0, left=True, last_words=last_words)
+    if job.line is None:
+        return
+    report = job.full_report(0) if is_done else job.ledger.report(0)
+    report.update({"left": True, "is_done": is_done, "last_words": last_words})
 
     def write(board: Board) -> None:
         board.report(report)
+        board.report(report, is_full=True)
+        board.departures(add=1)
         board.beat(LEFT)
 
-    if job.line is not None:
-        job.line.submit_last(write)
+    job.line.submit_last(write)

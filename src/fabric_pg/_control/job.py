@@ -1,17 +1,20 @@
 """One rank's view of the job: its peers, its progress, and the first failure."""
 
+import logging
 import threading
 import traceback
 from collections.abc import Callable
 from typing import NoReturn, TypeVar, cast
 
-from torch.distributed import Store
+from torch.distributed import ProcessGroup, Store
 
-from fabric_pg._control.board import FAILED, Board
+from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
-from fabric_pg._control.ledger import Ledger
+from fabric_pg._control.ledger import Ledger, Report
 from fabric_pg._control.line import Line
+from fabric_pg._control.program import Program
 from fabric_pg._control.roster import Identity, Roster
+from fabric_pg._control.torch_calls import TorchCalls
 from fabric_pg._errors import AbortedError, CollectiveError, GroupClosedError, PeerFailedError
 from fabric_pg._threads import Deadline, Task
 
@@ -19,6 +22,12 @@ T = TypeVar("T")
 
 # Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
 SLICE = 0.025
+
+_TICK = 0.05
+# Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
+_RANKS_AT_FULL_RATE = 128
+
+log = logging.getLogger("fabric_pg")
 
 
 class Job:
@@ -31,15 +40,22 @@ class Job:
         store: Store | None,
         store_host: int | None,
         abort: Callable[[Cause], None],
+        process_groups: Callable[[], list[ProcessGroup]] = list,
     ) -> None:
+        """`process_groups` gives those that the job answers for."""
         self.rank = rank
         self.size = size
         self.store_host = store_host
         self.roster = Roster(rank, {rank: Identity.of_this_process()})
+        # How often this rank looks into the store.
+        self.tick = _TICK * max(size / _RANKS_AT_FULL_RATE, 1)
         self.ledger = Ledger()
+        self.program = Program()
+        self.torch_calls = TorchCalls(process_groups, self.program)
         self.failure: Cause | None = None
         # Whether the failure has reached this rank's program.
         self.is_reported = False
+        self.are_groups_aborted = False
         self._abort: Callable[[Cause], None] | None = abort
         self._aborting: Task[None] | None = None
         self._lock = threading.RLock()
@@ -64,6 +80,40 @@ class Job:
         self.raise_if_failed()
         if self._abort is None:
             raise GroupClosedError("The collective was torn down by another thread during this call.")
+
+    def full_report(self, answers: int) -> Report:
+        report = self.ledger.report(answers)
+        report["line"] = self.program.line()
+        for call in self.torch_calls.read():
+            report["entered"][call.wait["key"]] = call.entered
+            if not call.is_finished:
+                report["waits"].append(call.wait)
+        return report
+
+    def confirm(self) -> None:
+        """Raise a failure that the monitor has yet to see. Every rank publishes its cause before it aborts."""
+        if self.line is not None and (cause := self.ask(Board.failure)) is not None:
+            self.accept(cause)
+            raise (self.failure or cause).error()
+
+    def look_for_failure(self, board: Board) -> bool:
+        """A store request that takes the job's failure if there is one, and tells whether there is."""
+        cause = board.failure()
+        if cause is None and (death := self.find_dead_neighbours(board)):
+            cause = board.publish(death)
+        if cause is not None:
+            self.accept(cause)
+        return cause is not None
+
+    def find_dead_neighbours(self, board: Board) -> Cause | None:
+        if not (ended := self.roster.ended(self.roster.neighbours)):
+            return None
+        beats = board.beats(ended)
+        self.roster.neighbours = [rank for rank in self.roster.neighbours if rank not in ended]
+        if not (dead := tuple(rank for rank in ended if beats.get(rank) not in (LEFT, FAILED))):
+            return None
+        message = f"{self.roster.describe(dead)} died. Was it killed, perhaps for lack of memory, or did it crash?"
+        return Cause(PeerFailedError, message, dead)
 
     def fail(self, cause: Cause, patience: float = 1.0) -> Cause:
         """Fail the job on all ranks, unless it has failed already. Returns the first cause.
@@ -100,6 +150,7 @@ class Job:
             if self.line is not None:
                 self.line.submit_last(lambda board: board.beat(FAILED))
             self._aborting = Task("abort", lambda: abort(cause))
+        log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 
     def lose_store(self, how: str) -> None:
         if self.store_host in (None, self.rank):

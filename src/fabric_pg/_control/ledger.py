@@ -26,6 +26,14 @@ class Wait:
     started: float = field(default_factory=time.monotonic)
     # Kept by the monitor, which leaves out the time for which the process was suspended.
     waited: float = 0.0
+    # The part of that for which the program stood still.
+    blocked: float = 0.0
+    # Whether it has had its warning, or is meant to be long.
+    is_quiet: bool = False
+
+    def advance(self, seconds: float) -> None:
+        self.waited += seconds
+        self.blocked += seconds * self.blocking
 
     @property
     def takes_any(self) -> bool:
@@ -36,6 +44,7 @@ class Wait:
 class WaitReport(TypedDict):
     group: str
     key: str
+    op: str
     call: str
     source: str
     number: int | None
@@ -49,6 +58,10 @@ class Report(TypedDict):
 
     answers: int
     left: bool
+    # Whether its program has ended too, so that it will make none of torch's own calls either.
+    is_done: bool
+    # Where its program is. Only a full report says so, and only a full report lists torch's own calls.
+    line: str
     # The exception that the rank was handling as it left.
     last_words: str
     entered: dict[str, int]
@@ -86,15 +99,16 @@ class Ledger:
     def pending(self) -> list[Wait]:
         return [wait for wait in self.waits() if self.is_pending(wait)]
 
-    def report(self, answers: int, left: bool = False, last_words: str = "") -> Report:
-        waits = [describe(wait) for wait in self.pending()]
-        return Report(answers=answers, left=left, last_words=last_words, entered=dict(self._entered), waits=waits)
+    def report(self, answers: int) -> Report:
+        waits, entered = [describe(wait) for wait in self.pending()], dict(self._entered)
+        return Report(answers=answers, left=False, is_done=False, line="", last_words="", entered=entered, waits=waits)
 
 
 def describe(wait: Wait) -> WaitReport:
     return WaitReport(
         group=wait.group,
         key=wait.key,
+        op=wait.call.op,
         call=str(wait.call),
         source=wait.call.source,
         number=wait.call.number,

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,12 +22,18 @@ class Line:
         self._on_lost = on_lost
         # Unlike `Queue`, safe to use from a signal handler.
         self._requests: queue.SimpleQueue[Outcome[Any] | None] = queue.SimpleQueue()
+        self._routine: tuple[Callable[[Board], None], float] | None = None
         self._thread = Task("store", self._serve)
 
     def submit(self, request: Callable[[Board], T]) -> Outcome[T | None]:
         outcome = Outcome(functools.partial(self._run, request))
         self._requests.put(outcome)
         return outcome
+
+    def repeat(self, request: Callable[[Board], None], seconds: float) -> None:
+        """Make this request now and then again after each pause, however many others are waiting."""
+        self._routine = (request, seconds)
+        self.submit(lambda board: None)
 
     def submit_last(self, request: Callable[[Board], None]) -> None:
         """For the request that tells the store's host that it may go. Later ones are not sent."""
@@ -45,7 +52,18 @@ class Line:
         return board if has_ended else None
 
     def _serve(self) -> None:
-        while (outcome := self._requests.get()) is not None:
+        due = 0.0
+        while True:
+            if self._routine is not None and time.monotonic() >= due:
+                self._run(self._routine[0])
+                due = time.monotonic() + self._routine[1]
+            try:
+                outcome = self._requests.get(timeout=self._routine and max(due - time.monotonic(), 0))
+            except queue.Empty:
+                continue
+            if outcome is None:
+                self._routine = None
+                return
             outcome.run()
 
     def _run(self, request: Callable[[Board], T]) -> T | None:

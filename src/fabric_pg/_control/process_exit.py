@@ -1,6 +1,8 @@
 """Seeing the end of the process, however it comes."""
 
 import atexit
+import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
@@ -8,9 +10,21 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
+from fabric_pg._control.program import is_interactive
+
 
 def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def fail_the_exit_code() -> None:
+    """For exit hooks, which Python does not let change the code. `os._exit` would skip the other hooks.
+
+    C's own exit handlers run once the interpreter has ended and has flushed its files.
+    """
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 class ExitHook:
@@ -40,7 +54,7 @@ class ExitHook:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         self._previous(kind, error, trace)
         # At an interactive prompt an exception ends nothing.
-        if not hasattr(sys, "ps1") and not sys.flags.inspect:
+        if not is_interactive():
             self._run(error)
 
     def _run(self, error: BaseException | None = None) -> None:

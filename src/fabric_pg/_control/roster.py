@@ -30,18 +30,20 @@ class Roster:
     def __init__(self, rank: int, identities: Mapping[int, Identity]) -> None:
         self._identities = identities
         self._own = own = identities[rank]
-        self.neighbours = [
-            peer
+        self._pids = {
+            peer: other.pid
             for peer, other in sorted(identities.items())
             if other.pid_space == own.pid_space and other.pid != own.pid
-        ]
+        }
+        # Those that are still worth watching.
+        self.neighbours = list(self._pids)
 
     def on_this_host(self) -> tuple[int, ...]:
         return tuple(rank for rank, other in sorted(self._identities.items()) if other.host == self._own.host)
 
     def ended(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` whose process is gone. Only neighbours can be seen."""
-        return [rank for rank in ranks if rank in self.neighbours and _has_ended(self._identities[rank].pid)]
+        return [rank for rank in ranks if rank in self._pids and _has_ended(self._pids[rank])]
 
     def describe(self, ranks: Iterable[int]) -> str:
         """'rank 2 (host a, pid 7)'."""

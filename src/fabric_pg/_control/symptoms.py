@@ -1,17 +1,21 @@
 """Telling a rank's own exceptions from torch's word for a peer's fault."""
 
 import re
+from typing import NoReturn
 
 import torch.distributed as dist
 
+from fabric_pg._control import blame, delays
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
-from fabric_pg._control.waiting import explain_broken_connection
-from fabric_pg._errors import CollectiveError
+from fabric_pg._control.waiting import explain_broken_connection, full_roll_call
+from fabric_pg._errors import CollectiveError, CollectiveTimeoutError
 from fabric_pg._transports.protocol import Call
 
 # Gloo raises plain `RuntimeError`s.
 _BROKEN_CONNECTION = re.compile(r"gloo/transport/|Application timeout caused pair closure|NCCL.*abort", re.I)
+_TIMEOUT = re.compile(r"Timed out waiting|^TIMEOUT$")
 
 
 def cause_behind(job: Job, error: BaseException, op: str = "a torch.distributed call") -> CollectiveError | None:
@@ -21,7 +25,7 @@ def cause_behind(job: Job, error: BaseException, op: str = "a torch.distributed 
     if not (_BROKEN_CONNECTION.search(str(error)) or (job.failure and isinstance(error, dist.DistError))):
         return None
     try:
-        explain_broken_connection(job, Wait("world", "", Call(op), tuple(range(job.size)), 0), str(error))
+        explain_torch_error(job, op, str(error))
     except CollectiveError as cause:
         return cause
 
@@ -31,3 +35,16 @@ def fail_because_of(job: Job, error: BaseException) -> CollectiveError | None:
     cause = cause_behind(job, error)
     job.fail_with(error)
     return cause
+
+
+def explain_torch_error(job: Job, op: str, detail: str) -> NoReturn:
+    """Raise the job's cause."""
+    job.raise_if_failed()
+    if not _TIMEOUT.search(detail):
+        explain_broken_connection(job, Wait("world", "", Call(op), tuple(range(job.size)), 0), detail)
+    reports = full_roll_call(job)
+    for call in job.torch_calls.read():
+        if blame.awaited(job.rank, call.wait, reports):
+            job.fail_and_raise(delays.for_timeout(job.rank, call.wait, call.timeout, reports, job.roster))
+    message = f"{op} timed out on rank {job.rank}, and no rank is behind in a collective call: {detail.splitlines()[0]}"
+    job.fail_and_raise(Cause(CollectiveTimeoutError, message, op=op))

@@ -1,6 +1,7 @@
 """How every call waits, and what happens when the wait goes wrong. The monitor keeps the deadline."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -14,8 +15,6 @@ from fabric_pg._errors import CollectiveError, MismatchError
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer
 
-# How long a rank may take to answer a roll call before it counts as silent.
-ROLL_CALL_SECONDS = 2.0
 _LOOK_AROUND_SECONDS = 0.25
 
 
@@ -49,22 +48,43 @@ def explain_broken_connection(job: Job, wait: Wait, detail: str) -> NoReturn:
     except CollectiveError as first_cause:
         raise first_cause from None
     reports = {job.rank: job.ledger.report(0), **reports}
-    job.fail_and_raise(blame.for_broken_connection(job.rank, wait, reports, job.roster, detail.split("\n")[0]))
+    cause = blame.for_broken_connection(job.rank, wait, reports, job.roster, detail.split("\n")[0])
+    if not cause.ranks:
+        # Gloo closes the sockets of a rank whose call has timed out, and that rank is about to say why.
+        Deadline(roll_call_seconds(job) + 1).poll_until(lambda: job.failure is not None)
+    job.fail_and_raise(cause)
 
 
-def roll_call(job: Job, ranks: set[int], seconds: float = ROLL_CALL_SECONDS) -> Reports:
+def roll_call_seconds(job: Job) -> float:
+    """How long a rank may take to answer a roll call before it counts as silent."""
+    return 2.0 + 2 * job.tick
+
+
+def full_roll_call(job: Job) -> Reports:
+    """Ask all ranks, also about torch's own calls and about where their programs are."""
+    return roll_call(job, set(range(job.size)), is_full=True)
+
+
+def roll_call(job: Job, ranks: set[int], seconds: float = math.inf, is_full: bool = False) -> Reports:
     """Ask the ranks' monitors where they stand. Ranks that have left answer with their last report."""
-    deadline = Deadline(seconds)
+    deadline = Deadline(min(seconds, roll_call_seconds(job)))
     answers: dict[int, Report] = {}
 
     def all_have_answered() -> bool:
         missing = ranks - answers.keys()
-        reports = job.ask(lambda board: board.reports(missing), deadline)
-        answers.update((rank, it) for rank, it in reports.items() if it["left"] or it["answers"] >= alarm)
+        reports = job.ask(lambda board: board.reports(missing, is_full), deadline)
+        answers.update((rank, it) for rank, it in reports.items() if it["left"] or it["answers"] >= question)
         return len(answers) == len(ranks)
 
+    def ask_all(board: Board) -> int:
+        inquiry = board.inquiries(add=1) if is_full else None
+        alarm = board.raise_alarm()
+        # Most often a dead neighbour is the reason to ask, and it will not answer.
+        job.look_for_failure(board)
+        return inquiry or alarm
+
     with contextlib.suppress(TimeoutError):
-        alarm = job.ask(Board.raise_alarm, deadline)
+        question = job.ask(ask_all, deadline)
         deadline.poll_until(all_have_answered)
     # The job's own timeout error is a `TimeoutError` too.
     job.raise_if_failed()

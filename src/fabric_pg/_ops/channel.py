@@ -1,6 +1,7 @@
 """An open group on this rank: the one door through which its calls go."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -17,6 +18,7 @@ from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan, calling_line
+from fabric_pg._ops.tally import Tally, label
 from fabric_pg._ops.work import Work
 from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup
 
@@ -30,6 +32,7 @@ class Channel:
     key: str
     timeout: float
     transport_name: str
+    backend: str
     # A non-member has none of these three.
     host: HostCalls | None = None
     gpu: GpuCalls | None = None
@@ -37,6 +40,7 @@ class Channel:
     # An adopted group ends with the process group that it names.
     is_adopted: bool = False
     is_closed: bool = False
+    tally: Tally = field(default_factory=Tally)
     _pid: int = field(default_factory=os.getpid)
 
     def device_for(self, tensors: Sequence[Tensor]) -> torch.device:
@@ -70,11 +74,24 @@ class Channel:
                 self.host.skip_number()
             raise
         plan.call.source = calling_line()
-        if not is_message:
-            self.host.confirm_skips(seconds or self.timeout)
-        if self.gpu is not None and plan.device != CPU:
-            return self.gpu.run(plan, seconds or self.timeout, async_op, host_waits=seconds is not None)
-        return self.host.run(plan, seconds or self.timeout, async_op)
+        tally, started = self.tally, time.perf_counter()
+        tally.calls += 1
+        tally.bytes += plan.request.nbytes
+        try:
+            with label(self.members.name, plan.call.op):
+                if not is_message:
+                    self.host.confirm_skips(seconds or self.timeout)
+                if self.gpu is not None and plan.device != CPU:
+                    work = self.gpu.run(plan, seconds or self.timeout, async_op, host_waits=seconds is not None)
+                else:
+                    work = self.host.run(plan, seconds or self.timeout, async_op)
+                if async_op:
+                    work._tally = tally
+                else:
+                    work.wait()
+                return work
+        finally:
+            tally.waited += time.perf_counter() - started
 
     def close_transports(self, seconds: float) -> None:
         if self.gpu is not None:

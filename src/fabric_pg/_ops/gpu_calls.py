@@ -30,8 +30,9 @@ class GpuCalls:
         self._transport = transport
         self._check = check
         self.was_used = False
+        self.receipts = 0
         self._queued: deque[Wait] = deque()
-        self._checks: deque[Work[None]] = deque()
+        self._unchecked: list[tuple[Wait, Work[None]]] = []
 
     @property
     def may_be_busy(self) -> bool:
@@ -41,19 +42,29 @@ class GpuCalls:
         job, check, self.was_used = self._host.job, None, True
         while self._queued and not job.ledger.is_pending(self._queued[0]):
             self._queued.popleft()
+        self.receipts += plan.request.kind == "recv"
         if self._check is not False:
             check = self._check_on_host(plan, seconds)
+            self._limit_backlog()
         elif not plan.request.is_message:
             plan.call.number = self._host.next_number()
         wait = self._host.new_wait(plan, seconds, async_op)
         with failing_the_job(job, wait), torch.inference_mode():
             job.ledger.begin(wait)
             self._queued.append(wait)
+            if check is not None:
+                self._unchecked.append((wait, check))
             launch = self._transport.launch(plan.request, plan.device)
             await_transfer(job, launch)
             transfer = launch.result()
             wait.has_ended = transfer.has_ended
         return StreamWork(job, wait, transfer, check, cast(Callable[[], T], plan.finish), host_waits)
+
+    def await_checks(self) -> None:
+        """For the calls whose results the program may be using."""
+        for wait, check in list(self._unchecked):
+            if wait.blocking:
+                check.wait()
 
     def await_returned_calls(self) -> None:
         """The program has waited for these as far as NCCL lets it. A slow peer has until their own deadline."""
@@ -66,7 +77,16 @@ class GpuCalls:
         """Let go of the native work, which holds the communicator."""
         while self._queued:
             self._queued.pop().has_ended = lambda: True
-        self._checks.clear()
+        self._unchecked.clear()
+
+    def _limit_backlog(self) -> None:
+        """A check that fails fails the job, so a finished one has nothing more to tell."""
+        self._unchecked = [(wait, check) for wait, check in self._unchecked if not check.is_completed()]
+        # A message may be answered any number of calls later.
+        backlog = [check for wait, check in self._unchecked if wait.call.number is not None]
+        if len(backlog) > _CHECK_BACKLOG:
+            backlog[0].wait()
+        self._host.job.raise_if_failed()
 
     def _check_on_host(self, plan: Plan[T], seconds: float) -> Work[None]:
         """Send the call's description without its data. This numbers the call."""
@@ -81,9 +101,4 @@ class GpuCalls:
         check = self._host.run(Plan(call, request, lambda: None), seconds, async_op=not comes_first)
         if comes_first:
             check.wait()
-        # A message may be answered any number of calls later.
-        elif not request.is_message:
-            self._checks.append(check)
-        while self._checks and (len(self._checks) > _CHECK_BACKLOG or self._checks[0].is_completed()):
-            self._checks.popleft().wait()
         return check

@@ -47,7 +47,9 @@ class HostCalls:
         request, peers = plan.request, self._members.ranks
         if request.is_message:
             peers = tuple(peers[member] for member in request.gives or request.takes)
-        return Wait(self._members.name, self._key, plan.call, peers, seconds, blocking=not async_op)
+        return Wait(
+            self._members.name, self._key, plan.call, peers, seconds, blocking=not async_op, is_quiet=plan.is_quiet
+        )
 
     def run(self, plan: Plan[T], seconds: float, async_op: bool) -> Work[T]:
         """Number the call and start it. Unless it is `async_op`, it may have ended by the time of return."""

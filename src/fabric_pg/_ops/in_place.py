@@ -35,6 +35,17 @@ def barrier(channel: Channel) -> Plan[None]:
     return Plan(Call("barrier"), Request("barrier"), lambda: None, after=fence)
 
 
+def long_barrier(op: str) -> Plan[None]:
+    return Plan(Call(op), Request("barrier"), lambda: None, is_quiet=True)
+
+
+def vote(channel: Channel, op: str, flag: bool) -> Plan[bool]:
+    """Whether any member's flag is set."""
+    wire = torch.tensor([flag], dtype=torch.uint8, device=CPU)
+    everyone = dict.fromkeys(range(channel.members.size), wire)
+    return Plan(Call(op), Request("all_reduce", everyone, everyone, "max"), lambda: bool(wire))
+
+
 def broadcast(channel: Channel, tensor: Tensor, src: Any, group_src: Any) -> Plan[Tensor]:
     members = channel.members
     root = members.root("src", src, group_src)

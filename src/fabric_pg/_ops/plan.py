@@ -27,6 +27,8 @@ class Plan(Generic[T]):
     device: torch.device = CPU
     # Must have ended before the request starts.
     after: Transfer | None = None
+    # Whether a long wait is no reason for a warning.
+    is_quiet: bool = False
 
 
 def calling_line() -> str:

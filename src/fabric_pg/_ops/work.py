@@ -1,5 +1,7 @@
 """The handle of an asynchronous call."""
 
+import contextlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,6 +12,7 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job
 from fabric_pg._errors import CollectiveError
+from fabric_pg._ops.tally import Tally, label
 from fabric_pg._threads import Outcome
 from fabric_pg._transports.nccl import StreamTransfer
 from fabric_pg._transports.protocol import Call
@@ -23,6 +26,8 @@ class Work(ABC, Generic[T]):
     def __init__(self, job: Job, wait: Wait) -> None:
         self._job = job
         self._wait = wait
+        # Set if the waiting is apart from the call, and so has yet to be counted.
+        self._tally: Tally | None = None
 
     @not_compiled
     def wait(self, timeout: Duration | None = None) -> T:
@@ -35,11 +40,16 @@ class Work(ABC, Generic[T]):
         if timeout is not None:
             wait.timeout = min(wait.timeout, wait.waited + as_seconds("timeout", timeout))
         wait.blocking = True
+        started = time.perf_counter()
         try:
-            return self._result(host_waits=timeout is not None)
+            with label(wait.group, wait.call.op, ".wait") if self._tally else contextlib.nullcontext():
+                return self._result(host_waits=timeout is not None)
         except CollectiveError:
             self._job.is_reported = True
             raise
+        finally:
+            if self._tally:
+                self._tally.waited += time.perf_counter() - started
 
     @abstractmethod
     def is_completed(self) -> bool:
@@ -94,6 +104,7 @@ class StreamWork(Work[T]):
                 if self._check is not None:
                     self._check.wait()
                 await_transfer(self._job, self._transfer)
+                self._job.confirm()
             self._transfer.order_stream()
         # An aborted NCCL call ends as if it had succeeded.
         self._job.raise_if_failed()

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -15,6 +16,16 @@ from fabric_pg._errors import GroupClosedError
 ABORTED: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
 
 _Make = Callable[[], tuple[ProcessGroup, Store]]
+
+
+def unique_name(common: str) -> str:
+    """torch's name for a group of ours, which must be unique in a process whose ranks may be threads."""
+    return f"fabric_pg-{common}@{uuid.uuid4().hex[:12]}"
+
+
+def common_name(group: ProcessGroup) -> str:
+    """What all members call the group, whoever made it."""
+    return group.group_name.partition("@")[0]
 
 
 class OwnedGroup:

@@ -71,6 +71,14 @@ class Request:
     def is_message(self) -> bool:
         return self.kind in ("send", "recv")
 
+    @property
+    def nbytes(self) -> int:
+        """The size of what this member gives or of what it takes, whichever is larger."""
+        if self.kind in ("all_reduce", "broadcast", "reduce", "recv"):
+            return next(iter((self.gives or self.takes).values())).nbytes
+        given = 0 if self.kind == "all_gather" else sum(piece.nbytes for piece in self.gives.values())
+        return max(given, 0 if self.reduction else sum(piece.nbytes for piece in self.takes.values()))
+
 
 class Transfer(Protocol):
     """Something under way."""

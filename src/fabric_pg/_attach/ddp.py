@@ -1,0 +1,94 @@
+"""Making the waits of DDP end with the job, and with its cause."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+from fabric_pg import _compat
+from fabric_pg._attach.guards import Guard
+from fabric_pg._attach.hook import Attachable
+from fabric_pg._control.symptoms import explain_torch_error
+from fabric_pg._control.waiting import await_transfer
+from fabric_pg._errors import CollectiveError
+from fabric_pg._transports.c10d import NativeTransfer
+from fabric_pg._transports.protocol import BrokenConnectionError
+
+
+class SetUpGuard(Guard):
+    """On the strategy's method that wraps a module, which broadcasts its weights."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = super().__call__(*args, **kwargs)
+        if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1:
+            for name in _compat.DDP_FORWARD_STEPS:
+                vars(module)[name] = _ForwardGuard(self._collective, self._owner, module, name)
+            if hasattr(module, "reducer") and _compat.backend_name(module.process_group) == "gloo":
+                watched = _WatchedGroup(self._collective, module.process_group)
+                _compat.send_gradients_through(module, watched)
+                # The reducer holds only the native half of the object.
+                weakref.finalize(module, id, watched).atexit = False
+        return module
+
+
+class _ForwardGuard(Guard):
+    """DDP broadcasts buffers, and its buckets' order, in the forward pass."""
+
+    def __init__(self, collective: Attachable, owner: Any, target: Any, name: str) -> None:
+        # A reference cycle would keep the model's memory until the next collection.
+        super().__init__(collective, None, weakref.proxy(target), name)
+        self._module = weakref.ref(target)
+
+    @property
+    def _original(self) -> Any:
+        return functools.partial(getattr(type(module := self._module()), self._name), module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call_untraced(*args, **kwargs)
+
+    _call_untraced = _compat.not_compiled(Guard.__call__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved or copied module gets the plain method back, and no private name of ours."""
+        return functools.partial, (getattr(type(module := self._module()), self._name), module)
+
+
+class _WatchedGroup(ProcessGroup):
+    """The reducer's view of its Gloo group. Closing the sockets does not end a transfer that is half received.
+
+    So the backward pass first waits for each bucket in our way. A communication hook could do that too, but it would
+    take the user's one slot, and change how `join()` averages.
+    """
+
+    def __init__(self, collective: Attachable, group: ProcessGroup) -> None:
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
+        _compat.share_backends(group, self)
+        self._collective = collective
+        self._group = group
+
+    def allreduce(self, *args: Any, **kwargs: Any) -> Any:
+        work = self._group.allreduce(*args, **kwargs)
+        # The reducer queues its own wait after the last bucket, so ours come first.
+        _compat.run_after_backward(functools.partial(self._await, NativeTransfer(work)))
+        return work
+
+    def _await(self, transfer: NativeTransfer) -> None:
+        job = self._collective._job()
+        if job is None or not (self._collective._is_open() or job.failure):
+            return
+        try:
+            await_transfer(job, transfer)
+        except BrokenConnectionError as error:
+            try:
+                explain_torch_error(job, "DDP's backward pass", str(error))
+            except CollectiveError as cause:
+                job.is_reported = True
+                raise cause from None
+        except BaseException as error:
+            job.fail_with(error)
+            job.is_reported = True
+            raise
+        finally:
+            transfer.abandon()

@@ -1,0 +1,71 @@
+"""`rank_zero_first` and `prepare_data`, with our barrier in place of Lightning's.
+
+Lightning's makes a new Gloo group, with a timeout of 10,000 days. No abort reaches a rank that waits for the others
+to join that group. And an exception in the block first meets a barrier, so it cannot leave.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from typing_extensions import Self
+
+from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.reporting import report
+from fabric_pg._ops import in_place
+
+_FOREVER = 1e9
+
+
+class _EndlessBarrier:
+    def __init__(self, collective: Attachable, op: str) -> None:
+        self._collective = collective
+        self._op = op
+
+    def __call__(self) -> None:
+        assert self._collective._session is not None
+        world = self._collective._session.world()
+        world.run(lambda: in_place.long_barrier(self._op), _FOREVER, async_op=False).wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self()
+        else:
+            report(self._collective, error, close=False)
+
+
+class _OnOurBarrier(Hook):
+    @contextlib.contextmanager
+    def _our_barrier(self) -> Iterator[None]:
+        """Lightning looks the class up in the method's module, and offers no other way in."""
+        job = self._collective._job()
+        owner = next(it for it in reversed(type(self._target).__mro__) if self._name in vars(it))
+        names = vars(sys.modules[owner.__module__])
+        theirs = names.get("_InfiniteBarrier")
+        if theirs is None or job is None or job.size == 1 or not (self._collective._is_open() or job.failure):
+            yield
+            return
+        names["_InfiniteBarrier"] = lambda: _EndlessBarrier(self._collective, self._name)
+        try:
+            yield
+        finally:
+            names["_InfiniteBarrier"] = theirs
+
+
+class RankZeroFirst(_OnOurBarrier):
+    @contextlib.contextmanager
+    def __call__(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as block:
+            with self._our_barrier():
+                block.enter_context(self._original(*args, **kwargs))
+            yield
+
+
+class PrepareData(_OnOurBarrier):
+    def __call__(self) -> None:
+        with self._our_barrier():
+            self._original()

@@ -1,0 +1,86 @@
+"""Who waits for whom, and who is at the end of that chain. Pure functions."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from fabric_pg._control.blame import Reports, awaited, blocked_by, place
+from fabric_pg._control.cause import Cause, name_ranks
+from fabric_pg._control.ledger import WaitReport
+from fabric_pg._control.roster import Roster
+from fabric_pg._errors import CollectiveTimeoutError
+
+_MOST_LINES = 20
+
+
+class Delay(NamedTuple):
+    text: str
+    culprits: tuple[int, ...]
+    is_circle: bool = False
+
+
+def for_timeout(rank: int, wait: WaitReport, seconds: float, reports: Reports, roster: Roster) -> Cause:
+    delay = explain(rank, wait, reports, roster, verb="never arrived")
+    message = f"{place(wait)} timed out after {seconds:g} s on rank {rank}\n{delay.text}"
+    if not delay.is_circle:
+        message += "\nIf that much time is expected, raise `timeout`."
+    return Cause(CollectiveTimeoutError, message, delay.culprits, wait["group"], wait["op"])
+
+
+def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb: str = "still to arrive") -> Delay:
+    """Follow who waits for whom, and blame those who wait for nobody."""
+    late = awaited(rank, wait, reports)
+    if not late:
+        return Delay("All members have arrived, but the data has not. Is the network slow or broken?", ())
+    waits_for = {rank: late}
+    # Ranks that wait for the same ranks in the same call share a line.
+    rows: dict[tuple[str, str], list[int]] = defaultdict(list)
+    rows[name_ranks(late), ""] = sorted({rank, *_in_same_call(wait, reports)})
+    reached = list(late)
+    for peer in reached:
+        if peer not in waits_for:
+            blockers = blocked_by(peer, reports)
+            waits_for[peer] = list(blockers)
+            reached.extend(other for other in blockers if other not in waits_for)
+            if blockers:
+                rows[name_ranks(blockers), f" in {place(next(iter(blockers.values())))}"].append(peer)
+    lines = [f"  {name_ranks(who)} wait{'s' * (len(who) == 1)} for {whom}{call}" for (whom, call), who in rows.items()]
+    del lines[_MOST_LINES:]
+    if culprits := sorted(peer for peer, blockers in waits_for.items() if not blockers):
+        lines += [f"{roster.describe(culprits)} {verb}.", *_whereabouts(culprits, reports)]
+        return Delay("\n".join(lines), tuple(culprits))
+    circle = " -> ".join(map(str, _one_circle(rank, waits_for)))
+    lines.append(f"They wait for each other in a circle: {circle}. Make these calls in one order on all ranks.")
+    return Delay("\n".join(lines), _without_bystanders(waits_for), is_circle=True)
+
+
+def _in_same_call(wait: WaitReport, reports: Reports) -> list[int]:
+    def is_same(other: WaitReport) -> bool:
+        return wait["number"] is not None and (other["key"], other["number"]) == (wait["key"], wait["number"])
+
+    return [peer for peer in wait["peers"] if peer in reports and any(map(is_same, reports[peer]["waits"]))]
+
+
+def _whereabouts(ranks: list[int], reports: Reports) -> list[str]:
+    rows: dict[str, list[int]] = defaultdict(list)
+    for rank in ranks:
+        report = reports.get(rank)
+        rows["no sign of life" if report is None else "closed" if report["left"] else f"at {report['line']}"].append(
+            rank
+        )
+    return [f"  {name_ranks(who)}: {where}" for where, who in rows.items()][:_MOST_LINES]
+
+
+def _one_circle(rank: int, waits_for: dict[int, list[int]]) -> list[int]:
+    path: dict[int, int] = {}
+    while rank not in path:
+        path[rank] = len(path)
+        rank = waits_for[rank][0]
+    return [*list(path)[path[rank] :], rank]
+
+
+def _without_bystanders(waits_for: dict[int, list[int]]) -> tuple[int, ...]:
+    """A rank that waits for the circle, and for which the circle does not wait, is not at fault."""
+    ranks = set(waits_for)
+    while ranks != (needed := {peer for rank in ranks for peer in waits_for[rank]}):
+        ranks = needed
+    return tuple(sorted(ranks))

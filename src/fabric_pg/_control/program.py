@@ -1,0 +1,60 @@
+"""Where the user's program is, as seen from another thread."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from types import FrameType
+
+from fabric_pg import _compat
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+
+# Equal for as long as the thread is inside one native call.
+Position = tuple[FrameType, int]
+
+
+class Program:
+    """The thread that opened the job."""
+
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+        self.is_main = self._thread is threading.main_thread()
+
+    def position(self) -> Position | None:
+        frame = self._frame()
+        return None if frame is None else (frame, frame.f_lasti)
+
+    def line(self) -> str:
+        """'train.py:88', for the innermost frame outside the installed libraries, if there is one."""
+        innermost = self._frame()
+        if innermost is None:
+            return ""
+        frames = (frame for frame, _ in traceback.walk_stack(innermost))
+        frame = next((it for it in frames if not it.f_code.co_filename.startswith(_LIBRARIES)), innermost)
+        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+    def is_in_torch_distributed(self) -> bool:
+        frame = self._frame()
+        return frame is not None and frame.f_code.co_filename.endswith(_compat.FILES_THAT_WAIT)
+
+    def may_await_work(self) -> bool:
+        """Whether it is in a backward pass, or at a line that looks like the wait for an asynchronous call."""
+        if (frame := self._frame()) is None:
+            return False
+        if any(it.f_code.co_filename.endswith(_compat.FILE_OF_BACKWARD) for it, _ in traceback.walk_stack(frame)):
+            return True
+        return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread.ident or 0)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)

@@ -1,0 +1,100 @@
+"""What a rank does in the store at every tick: notice failures, answer roll calls, beat, and listen."""
+
+from collections import deque
+from collections.abc import Callable
+
+from fabric_pg._control.board import FAILED, LEFT, Board
+from fabric_pg._control.cause import Cause
+from fabric_pg._control.job import Job
+from fabric_pg._errors import PeerFailedError
+
+_TICKS_PER_BEAT = 5
+_BEATS_PER_TIMEOUT = 10
+
+
+class Pulse:
+    """Each rank watches the heartbeat of the next, and the processes of the ranks on its own host.
+
+    `visit` runs on the store's thread, and may block.
+    """
+
+    def __init__(self, job: Job, heartbeat_timeout: float | None, clock: Callable[[], float]) -> None:
+        self._job = job
+        self._timeout = heartbeat_timeout
+        self._clock = clock
+        self._beat_interval = job.tick * _TICKS_PER_BEAT
+        if heartbeat_timeout is not None:
+            self._beat_interval = min(self._beat_interval, heartbeat_timeout / _BEATS_PER_TIMEOUT)
+        self.interval = min(job.tick, self._beat_interval)
+        self._visited_at = 0.0
+        self._visits = 0
+        self._alarms = 0
+        self._inquiries = 0
+        self._successors: deque[int] = deque()
+        self._last_heard: tuple[int | str | None, float] = (None, 0.0)
+
+    def watch_peers(self) -> None:
+        """Call once all ranks have joined."""
+        rank, size = self._job.rank, self._job.size
+        self._last_heard = (None, self._clock())
+        self._successors = deque((rank + step) % size for step in range(1, size))
+
+    def check_store(self) -> None:
+        """For another thread than the store's, which never returns from a frozen host."""
+        if self._is_too_long_since(self._visited_at):
+            self._job.lose_store(f"no answer for {self._timeout:g} s")
+
+    def visit(self, board: Board) -> None:
+        job = self._job
+        if job.failure is not None:
+            return
+        if (alarms := board.alarms()) != self._alarms:
+            if job.look_for_failure(board):
+                return
+            self._answer(board, alarms)
+        if self._visits % round(self._beat_interval / self.interval) == 0:
+            board.beat(self._visits)
+            self._end_hopeless_waits(board)
+            if cause := job.find_dead_neighbours(board) or self._listen_to_successor(board):
+                job.accept(board.publish(cause))
+        self._visits += 1
+        self._visited_at = self._clock()
+
+    def _answer(self, board: Board, alarms: int) -> None:
+        board.report(self._job.ledger.report(alarms))
+        self._alarms = alarms
+        if (inquiries := board.inquiries()) != self._inquiries:
+            board.report(self._job.full_report(inquiries), is_full=True)
+            self._inquiries = inquiries
+
+    def _end_hopeless_waits(self, board: Board) -> None:
+        """A receive from any sender is the one wait that no closed socket ends."""
+        for wait in self._job.ledger.waits():
+            if wait.takes_any and board.departures() >= len(wait.peers) and self._have_left(board, wait.peers):
+                wait.timeout = min(wait.timeout, wait.waited)
+
+    @staticmethod
+    def _have_left(board: Board, ranks: tuple[int, ...]) -> bool:
+        return set(board.beats(ranks).values()) == {LEFT}
+
+    def _listen_to_successor(self, board: Board) -> Cause | None:
+        if not self._successors or self._timeout is None:
+            return None
+        successor = self._successors[0]
+        beat = board.beats([successor]).get(successor)
+        last_beat, heard_at = self._last_heard
+        if beat in (LEFT, FAILED):
+            self._successors.popleft()
+            self._last_heard = (None, self._clock())
+        elif beat != last_beat:
+            self._last_heard = (beat, self._clock())
+        elif self._is_too_long_since(heard_at):
+            message = (
+                f"{self._job.roster.describe([successor])} froze or was cut off: no heartbeat for "
+                f"{self._timeout:g} s. For a debugger that stops all threads, set `heartbeat_timeout=None`."
+            )
+            return Cause(PeerFailedError, message, (successor,))
+        return None
+
+    def _is_too_long_since(self, moment: float) -> bool:
+        return self._timeout is not None and self._clock() - moment > self._timeout

@@ -1,0 +1,142 @@
+"""Signal handlers that keep the earlier ones working, and a view of signals that Python has yet to handle."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+
+class Handler:
+    """Calls `action`, then the handler that was there before. Install it from the main thread."""
+
+    def __init__(self, signum: int, action: Callable[[], None]) -> None:
+        _forget_after_fork()
+        self._signum = signum
+        self._action: Callable[[], None] | None = action
+        self._previous: Any = signal.getsignal(signum)
+        signal.signal(signum, self)
+
+    @property
+    def is_current(self) -> bool:
+        return signal.getsignal(self._signum) is self
+
+    def cancel(self) -> None:
+        """A handler that somebody has since wrapped or saved may be called again, and then only passes signals on."""
+        self._action = None
+        if threading.current_thread() is threading.main_thread():
+            _unwind(self._signum, lambda handler: handler._action is None)
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        if self._action is not None:
+            self._action()
+            if callable(self._previous) and self._previous is not signal.default_int_handler:
+                self._previous(signum, frame)
+        elif self.is_current:
+            self.cancel()
+            signal.raise_signal(signum)
+        elif callable(self._previous):
+            self._previous(signum, frame)
+
+
+def has_only_our_handlers(signum: int) -> bool:
+    handler: Any = signal.getsignal(signum)
+    while isinstance(handler, Handler):
+        handler = handler._previous
+    return handler in (None, signal.SIG_DFL)
+
+
+def _unwind(signum: int, is_gone: Callable[[Handler], bool]) -> None:
+    while isinstance(handler := signal.getsignal(signum), Handler) and is_gone(handler):
+        signal.signal(signum, signal.SIG_DFL if handler._previous is None else handler._previous)
+
+
+class Arrivals:
+    """Counts signals as they arrive. Python runs their handlers only once the main thread is out of native code.
+
+    A process has one wake-up descriptor, so all jobs share one instance, and it passes on what it reads.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._counts: Counter[int] = Counter()
+        self._users = 0
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._previous = -1
+
+    def open(self) -> None:
+        """Call it from the main thread."""
+        _forget_after_fork()
+        with self._lock:
+            self._users += 1
+            if self._sockets is None:
+                self._sockets = socket.socketpair()
+                for end in self._sockets:
+                    end.setblocking(False)
+                self._previous = signal.set_wakeup_fd(self._sockets[1].fileno(), warn_on_full_buffer=False)
+
+    def close(self) -> None:
+        with self._lock:
+            self._users -= 1
+            # Only the main thread can take the descriptor back from Python, so after another it stays.
+            if not self._users and threading.current_thread() is threading.main_thread():
+                self.counts()
+                self._release()
+
+    def counts(self) -> Counter[int]:
+        with self._lock, contextlib.suppress(OSError):
+            if self._sockets is not None:
+                signals = self._sockets[0].recv(1024)
+                self._counts.update(signals)
+                if self._previous != -1:
+                    os.write(self._previous, signals)
+        return self._counts
+
+    def forget(self) -> None:
+        """In a forked child, whose signals would otherwise count as the rank's."""
+        self._lock, self._users = threading.RLock(), 0
+        self._release()
+
+    def _release(self) -> None:
+        if self._sockets is None:
+            return
+        current = signal.set_wakeup_fd(-1)
+        with contextlib.suppress(OSError, ValueError):
+            signal.set_wakeup_fd(self._previous if current == self._sockets[1].fileno() else current)
+        for end in self._sockets:
+            end.close()
+        self._sockets = None
+
+
+ARRIVALS = Arrivals()
+
+
+@functools.cache
+def _forget_after_fork() -> None:
+    def forget() -> None:
+        ARRIVALS.forget()
+        for signum in signal.valid_signals():
+            _unwind(signum, lambda _: True)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=forget)
+
+
+def set_native_handler(signum: int, handler: int | None) -> int | None:
+    """Unlike `signal.signal`, it works on any thread. None is the system's default. Returns the one before."""
+    setter = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+    previous: int | None = setter(signum, handler)
+    return previous
+
+
+def die_of(signum: int) -> NoReturn:
+    set_native_handler(signum, None)
+    signal.raise_signal(signum)
+    # The first process of a container is immune to signals that it does not handle.
+    os._exit(128 + signum)
