@@ -11,11 +11,12 @@ from fabric_pg import TorchCollective
 from fabric_pg.testing import run
 
 SIZES = {"4 B": 4, "4 KB": 4 << 10, "64 KB": 64 << 10, "1 MB": 1 << 20, "16 MB": 16 << 20}
-ROUNDS = 15
+ROUNDS = 25
 
 
 def seconds_per_call(all_reduce, tensor, calls):
     dist.barrier()
+    all_reduce(tensor)
     start = time.perf_counter()
     for _ in range(calls):
         all_reduce(tensor)

@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import runpy
 
 import pytest
@@ -46,3 +47,11 @@ def test_the_lightning_module(tmp_path):
     assert code == 0, output
     assert "256 samples, mean 150.0, spread 29.0" in output
     assert "epoch 4: worst error 0.000" in output
+
+
+def test_the_failure_tour(tmp_path):
+    code, output = python(ROOT / "examples/failure_tour.py", "kill", "mismatch", cwd=tmp_path)
+    assert code == 0, output
+    assert re.search(r"PeerFailedError: rank 2 \(host .*, pid \d+\) died", output)
+    assert "1 + 1 + 1 = 2.0" in output
+    assert "MismatchError: ranks of group 'world' disagree on call 1" in output

@@ -45,7 +45,8 @@ def test_the_warning_shows_a_circle_and_the_timeout_spares_a_bystander(caplog):
 @pytest.mark.parametrize("wait", ["barrier", "backward"])
 def test_a_long_wait_in_lightning_warns_too(wait, caplog):
     def train(fabric):
-        loss = fabric.setup(torch.nn.Linear(1, 1))(torch.ones(1)).sum()
+        model = fabric.setup(torch.nn.Linear(1, 1))
+        loss = model(torch.ones(1)).sum()
         time.sleep(4.5 * fabric.global_rank)
         fabric.barrier() if wait == "barrier" else fabric.backward(loss)
         return logged(caplog)

@@ -249,7 +249,7 @@ class TorchCollective(Operations, _attach.Attachable):
         """
         scope = self._scope.acting()
         world = scope.channel(WORLD)
-        return world.run(lambda: in_place.vote(world, "agree_to_stop", scope.is_stop_requested), timeout, False).wait()
+        return world.run(lambda: in_place.vote(world, "agree_to_stop", scope.is_stop_requested), timeout)
 
     def status(self) -> Status:
         """An immutable snapshot of this rank's groups and pending calls. Local, and any thread may call it."""

@@ -1,6 +1,7 @@
 """Every private name of torch that the package uses."""
 
 import contextlib
+import functools
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -44,6 +45,10 @@ def not_compiled(function: F) -> F:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a stand-in of `torch.vmap` or `torch.func.grad`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+# `torch.inference_mode` without its Python wrapper, which costs several times as much.
+inference_mode: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(torch._C._InferenceMode, True)
 
 
 def is_profiling() -> bool:

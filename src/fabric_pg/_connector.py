@@ -67,6 +67,7 @@ class Connector:
         self.job = job
         self.site = site
         self._settings = settings
+        self._is_checked = settings.check is not False
         self._prefix = prefix
         self._transport_name = gloo_device.resolve_transport(settings.transport)
         self._times_made: Counter[str] = Counter()
@@ -98,7 +99,7 @@ class Connector:
         public = BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
         transport = LocalTransport() if members.size == 1 else self._connect(members, key, backend, timeout, public)
         channel.process_group = public
-        channel.host = HostCalls(job, members, key, transport, is_checked=self._settings.check is not False)
+        channel.host = HostCalls(job, members, key, transport, self._is_checked)
         if backend == "nccl" and members.size > 1:
             channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._settings.check)
         self._channels.append(channel)
@@ -172,7 +173,9 @@ class Connector:
                     advice = "Every member must make the same call, with the same `backend`."
                     job.fail_and_raise(blame.for_disagreement(title, notes, advice, group=members.name, op=verb))
                 wait.timeout = wait.waited + max(timeout, _CONNECT_SECONDS)
-                host = connect_natively(job, lambda: GlooTransport(self._new_gloo(members, f"{key}/calls", timeout)))
+                host = connect_natively(
+                    job, lambda: GlooTransport(self._new_gloo(members, f"{key}/calls", timeout), self._is_checked)
+                )
                 connect_natively(job, public.get)
                 return host
         finally:

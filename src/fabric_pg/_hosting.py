@@ -16,6 +16,7 @@ from fabric_pg._control.departure import DELIVERY_SECONDS
 from fabric_pg._control.job import Job
 from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code
 from fabric_pg._control.waiting import roll_call_seconds
+from fabric_pg._errors import PeerFailedError
 from fabric_pg._settings import Settings
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.c10d import close_sockets
@@ -91,8 +92,12 @@ class _Peers:
             self._heard[rank] = (beat, silence + elapsed if beat == last_beat else 0.0)
             if beat in (LEFT, FAILED) or rank in ended or self._heard[rank][1] > self._patience:
                 del self._heard[rank]
-        self.failure = self.failure or self._board.failure() or self._job.find_dead_neighbours(self._board)
-        if self._after_failure is None and self._board.failure() is not None:
+        published = self._board.failure()
+        self.failure = self.failure or published or self._job.find_dead_neighbours(self._board)
+        if self._after_failure is None and published is not None:
+            # A frozen rank would never say that it knows.
+            for rank in published.ranks if published.kind is PeerFailedError else ():
+                self._heard.pop(rank, None)
             # From then on they need the store only to read the cause.
             self._after_failure = Deadline(min(roll_call_seconds(self._job), self._deadline.remaining / 2))
         return not self._heard or (self._after_failure is not None and not self._after_failure.remaining)

@@ -50,13 +50,14 @@ class Operations(Collective):
     ) -> T | Work[T]:
         channel = self._channel()
         is_message = plan in (in_place.send, in_place.recv)
-        work = channel.run(lambda: plan(channel, *arguments), timeout, async_op, is_message)
-        return work if async_op else work.wait()
+        if async_op:
+            return channel.start(lambda: plan(channel, *arguments), timeout, is_message)
+        return channel.run(lambda: plan(channel, *arguments), timeout, is_message)
 
     @not_compiled
     def _run_on_objects(self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout) -> T:
         channel = self._channel()
-        return channel.run(lambda: plan(channel.members, *arguments), timeout, async_op=False).wait()
+        return channel.run(lambda: plan(channel.members, *arguments), timeout)
 
     @overload
     def broadcast(

@@ -70,7 +70,7 @@ class Registry(Mapping[str, Group]):
             return objects.all_gather(world.members, call, choice, [None] * world.members.size)
 
         def open_channel(connector: Connector) -> Channel:
-            choices = world.run(prepare, None, async_op=False).wait()
+            choices = world.run(prepare, None)
             own = choices[world.members.index][0]
             keys = {rank: key for rank, (other, key) in enumerate(choices) if own is not None and other == own}
             return connector.open(name, tuple(sorted(keys, key=keys.__getitem__)))

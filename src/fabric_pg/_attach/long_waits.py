@@ -26,7 +26,7 @@ class _EndlessBarrier:
     def __call__(self) -> None:
         assert self._collective._session is not None
         world = self._collective._session.world()
-        world.run(lambda: in_place.long_barrier(self._op), _FOREVER, async_op=False).wait()
+        world.run(lambda: in_place.long_barrier(self._op), _FOREVER)
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from fabric_pg import _compat
 from fabric_pg._control import blame, delays
@@ -21,8 +22,8 @@ from fabric_pg._threads import Deadline, Task
 
 log = logging.getLogger("fabric_pg")
 
-_TORCH_INTERVAL = 0.5
-# How often a rank that stands still in torch's own call asks whether some rank has left.
+_TORCH_INTERVAL = 1.0
+# How often a rank that stands still in a call asks whether some rank has left.
 _DEPARTURE_INTERVAL = 2.0
 _FRESH_SECONDS = 5.0
 
@@ -85,6 +86,7 @@ class Inquiries:
             self._warned_of = set(standing)
             return self._warn_of_torch_call
         overdue = {key for key, seconds in standing.items() if seconds >= _DEPARTURE_INTERVAL}
+        overdue.update(id(wait) for wait in self._job.ledger.waits() if wait.blocked >= _DEPARTURE_INTERVAL)
         if overdue and now >= self._next_departure_check:
             self._next_departure_check = now + max(_DEPARTURE_INTERVAL, 10 * self._job.tick)
             return functools.partial(self._look_for_departure, overdue)
@@ -126,17 +128,17 @@ class Inquiries:
                 return
 
     def _look_for_departure(self, overdue: set[object]) -> None:
-        """NCCL may never notice that a peer has gone, and Gloo does only once its process has."""
+        """NCCL may never notice that a peer has gone. Gloo does only if it waits for that very peer's socket."""
         job = self._job
         seen = (overdue, job.ask(lambda board: board.departures()))
         if not seen[1] or seen == self._departures_seen:
             return
         self._departures_seen = seen
-        for call in job.torch_calls.read():
-            if not call.is_finished:
-                reports = job.ask(functools.partial(_last_reports, call.wait["peers"]))
-                if cause := blame.for_departure(job.rank, call.wait, reports, job.roster):
-                    job.fail_and_raise(cause)
+        own = [describe(wait) for wait in job.ledger.pending() if wait.call.number]
+        for call in own or [call.wait for call in job.torch_calls.read() if not call.is_finished]:
+            reports = job.ask(functools.partial(_last_reports, call["peers"], "left" if own else "is_done"))
+            if cause := blame.for_departure(job.rank, call, reports, job.roster):
+                job.fail_and_raise(cause)
 
     @property
     def _patience(self) -> float:
@@ -155,5 +157,5 @@ def _topic(call: WaitReport, topic: str) -> str:
     return f"inquiry/{call['key']}/{call['number']}/{topic}"
 
 
-def _last_reports(ranks: list[int], board: Board) -> Reports:
-    return {rank: report for rank, report in board.reports(ranks, is_full=True).items() if report["is_done"]}
+def _last_reports(ranks: list[int], state: Literal["left", "is_done"], board: Board) -> Reports:
+    return {rank: report for rank, report in board.reports(ranks, is_full=True).items() if report[state]}

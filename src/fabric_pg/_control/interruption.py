@@ -9,7 +9,7 @@ from fabric_pg._control.program import is_interactive
 from fabric_pg._control.signals import ARRIVALS, Handler, set_native_handler
 from fabric_pg._errors import PeerFailedError
 
-_UNHANDLED_SECONDS = 0.15
+_UNHANDLED_SECONDS = 0.1
 
 
 class Interruption:

@@ -23,9 +23,9 @@ T = TypeVar("T")
 # Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
 SLICE = 0.025
 
-_TICK = 0.05
+_TICK = 0.1
 # Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
-_RANKS_AT_FULL_RATE = 128
+_RANKS_AT_FULL_RATE = 256
 
 log = logging.getLogger("fabric_pg")
 

@@ -9,9 +9,9 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.pulse import Pulse
 from fabric_pg._threads import Task
 
-_TICK = 0.1
+_TICK = 0.15
 # A longer gap between two ticks means that the process was suspended.
-_LONGEST_TICK = 0.35
+_LONGEST_TICK = 0.4
 
 # Runs at every tick, also after a failure, and is told the monitor's time.
 Duty = Callable[[float], None]

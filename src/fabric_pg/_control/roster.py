@@ -35,6 +35,7 @@ class Roster:
             for peer, other in sorted(identities.items())
             if other.pid_space == own.pid_space and other.pid != own.pid
         }
+        self._processes: dict[int, psutil.Process] = {}
         # Those that are still worth watching.
         self.neighbours = list(self._pids)
 
@@ -43,7 +44,17 @@ class Roster:
 
     def ended(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` whose process is gone. Only neighbours can be seen."""
-        return [rank for rank in ranks if rank in self._pids and _has_ended(self._pids[rank])]
+        return [rank for rank in ranks if rank in self._pids and self._has_ended(self._pids[rank])]
+
+    def _has_ended(self, pid: int) -> bool:
+        try:
+            if pid not in self._processes:
+                self._processes[pid] = psutil.Process(pid)
+            return self._processes[pid].status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
 
     def describe(self, ranks: Iterable[int]) -> str:
         """'rank 2 (host a, pid 7)'."""
@@ -52,12 +63,3 @@ class Roster:
             return name_ranks(ranks)
         known = self._identities
         return ", ".join(f"rank {rank} (host {known[rank].host}, pid {known[rank].pid})" for rank in ranks)
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.AccessDenied:
-        return False

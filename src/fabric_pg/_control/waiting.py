@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from fabric_pg._control import blame
@@ -23,21 +23,27 @@ def await_transfer(job: Job, transfer: Transfer) -> None:
         job.raise_if_failed()
 
 
-@contextlib.contextmanager
-def failing_the_job(job: Job, wait: Wait, members: Sequence[int] = ()) -> Iterator[None]:
+class failing_the_job:
     """Whatever ends a call halfway fails the job, Ctrl+C included: the members are no longer in step."""
-    try:
-        yield
-    except CollectiveError:
-        raise
-    except BrokenConnectionError as error:
-        explain_broken_connection(job, wait, str(error))
-    except DisagreementError as error:
-        calls = {members[member]: call for member, call in error.calls.items()}
-        job.fail_and_raise(blame.for_mismatch(wait.group, calls, members))
-    except BaseException as error:
+
+    def __init__(self, job: Job, wait: Wait, members: Sequence[int] = ()) -> None:
+        self._job = job
+        self._wait = wait
+        self._members = members
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None or isinstance(error, CollectiveError):
+            return
+        job, wait, members = self._job, self._wait, self._members
+        if isinstance(error, BrokenConnectionError):
+            explain_broken_connection(job, wait, str(error))
+        if isinstance(error, DisagreementError):
+            calls = {members[member]: call for member, call in error.calls.items()}
+            job.fail_and_raise(blame.for_mismatch(wait.group, calls, members))
         job.fail_with(error)
-        raise
 
 
 def explain_broken_connection(job: Job, wait: Wait, detail: str) -> NoReturn:

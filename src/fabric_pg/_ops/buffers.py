@@ -1,12 +1,13 @@
 """From the user's tensors, of any stride and device, to the flat buffers that transports take, and back."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import is_transformed
+from fabric_pg._compat import inference_mode, is_transformed
 from fabric_pg._transports.pieces import as_bytes
 
 T = TypeVar("T")
@@ -60,8 +61,12 @@ def require_alike(argument: str, tensor: Tensor, model_argument: str, model: Ten
 
 def spec(tensor: Tensor) -> str:
     """'float32[2, 3]'. All tensors of one element count as one shape."""
-    shape = "[1]" if tensor.numel() == 1 else list(tensor.shape)
-    return f"{str(tensor.dtype).removeprefix('torch.')}{shape}"
+    return _spec(tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{'[1]' if shape.numel() == 1 else list(shape)}"
 
 
 def specs(tensors: Iterable[Tensor]) -> str:
@@ -69,9 +74,14 @@ def specs(tensors: Iterable[Tensor]) -> str:
     return each[0] if len(set(each)) == 1 else " + ".join(each)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its memory holds its values as they are, in order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def flat(tensor: Tensor) -> Tensor:
     """The values in one row. Shares the tensor's memory where it can."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    dense = tensor if is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
     # Not `view`: a tensor of one element is contiguous whatever its stride.
     return dense.as_strided((dense.numel(),), (1,))
 
@@ -83,12 +93,13 @@ class Staging:
         self.device = device
         self._outputs = outputs
         self._copies: list[tuple[Tensor, Callable[[], Tensor]]] = []
-        for other in {tensor.device for tensor in outputs if tensor.is_cuda} - {device}:
-            # The copy back may run on another thread, and so on another stream.
-            torch.cuda.current_stream(other).synchronize()
+        for tensor in outputs:
+            if tensor.is_cuda and tensor.device != device:
+                # The copy back may run on another thread, and so on another stream.
+                torch.cuda.current_stream(tensor.device).synchronize()
 
     def values(self, tensor: Tensor) -> Tensor:
-        return flat(tensor.to(self.device))
+        return flat(tensor if tensor.device == self.device else tensor.to(self.device))
 
     def apart(self, buffer: Tensor) -> Tensor:
         """The buffer, or a copy if writing an output could change it."""
@@ -100,7 +111,7 @@ class Staging:
         return self.apart(as_bytes(self.values(tensor)))
 
     def to_fill(self, tensor: Tensor) -> Tensor:
-        if tensor.device == self.device and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        if tensor.device == self.device and is_dense(tensor):
             return as_bytes(flat(tensor))
         buffer = torch.empty(tensor.numel(), dtype=tensor.dtype, device=self.device)
         self.copy_later(tensor, lambda: buffer)
@@ -111,8 +122,8 @@ class Staging:
 
     def returning(self, result: T) -> Callable[[], T]:
         def finish() -> T:
-            with torch.inference_mode():
-                for tensor, compute in self._copies:
+            for tensor, compute in self._copies:
+                with inference_mode():
                     values = compute()
                     if values.data_ptr() != tensor.data_ptr():
                         tensor.copy_(values.view(tensor.shape))

@@ -1,7 +1,6 @@
 """An open group on this rank: the one door through which its calls go."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fabric_pg._arguments import Duration, as_optional_seconds
+from fabric_pg._arguments import Duration, as_seconds
 from fabric_pg._compat import CPU
 from fabric_pg._control.job import Job
 from fabric_pg._errors import GroupClosedError, NotAMemberError
@@ -18,7 +17,7 @@ from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan, calling_line
-from fabric_pg._ops.tally import Tally, label
+from fabric_pg._ops.tally import Tally, Waiting
 from fabric_pg._ops.work import Work
 from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup
 
@@ -59,14 +58,40 @@ class Channel:
         assert self.process_group is not None
         return self.process_group.hand_out()
 
-    def run(
-        self, prepare: Callable[[], Plan[T]], timeout: Duration | None, async_op: bool, is_message: bool = False
-    ) -> Work[T]:
+    def run(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> T:
+        """Validate a call, make it, and wait for it."""
+        plan, seconds = self._admit(prepare, timeout, is_message)
+        assert self.host is not None
+        with Waiting(self.job, self.tally, self.members.name, plan.call.op):
+            if self.gpu is not None and plan.device != CPU:
+                return self.gpu.start(plan, seconds, async_op=False, host_waits=timeout is not None).wait()
+            return self.host.run(plan, seconds)
+
+    def start(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> Work[T]:
         """Validate a call and start it."""
+        plan, seconds = self._admit(prepare, timeout, is_message)
+        assert self.host is not None
+        with Waiting(self.job, self.tally, self.members.name, plan.call.op):
+            if self.gpu is not None and plan.device != CPU:
+                work = self.gpu.start(plan, seconds, async_op=True, host_waits=timeout is not None)
+            else:
+                work = self.host.start(plan, seconds)
+        work._tally = self.tally
+        return work
+
+    def close_transports(self, seconds: float) -> None:
+        if self.gpu is not None:
+            self.gpu.close()
+        if self.host is not None:
+            self.host.close(seconds)
+
+    def _admit(
+        self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool
+    ) -> tuple[Plan[T], float]:
         self._require_usable()
         assert self.host is not None
         try:
-            seconds = as_optional_seconds("timeout", timeout)
+            seconds = self.timeout if timeout is None else as_seconds("timeout", timeout)
             plan = prepare()
         except BaseException:
             # A rank that catches this and goes on must not be paired with its peers' earlier call.
@@ -74,30 +99,11 @@ class Channel:
                 self.host.skip_number()
             raise
         plan.call.source = calling_line()
-        tally, started = self.tally, time.perf_counter()
-        tally.calls += 1
-        tally.bytes += plan.request.nbytes
-        try:
-            with label(self.members.name, plan.call.op):
-                if not is_message:
-                    self.host.confirm_skips(seconds or self.timeout)
-                if self.gpu is not None and plan.device != CPU:
-                    work = self.gpu.run(plan, seconds or self.timeout, async_op, host_waits=seconds is not None)
-                else:
-                    work = self.host.run(plan, seconds or self.timeout, async_op)
-                if async_op:
-                    work._tally = tally
-                else:
-                    work.wait()
-                return work
-        finally:
-            tally.waited += time.perf_counter() - started
-
-    def close_transports(self, seconds: float) -> None:
-        if self.gpu is not None:
-            self.gpu.close()
-        if self.host is not None:
-            self.host.close(seconds)
+        self.tally.calls += 1
+        self.tally.bytes += plan.request.nbytes
+        if not is_message:
+            self.host.confirm_skips(seconds)
+        return plan, seconds
 
     def _require_usable(self) -> None:
         if self.job.failure is not None:

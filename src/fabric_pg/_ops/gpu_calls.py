@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from fabric_pg._compat import CPU
+from fabric_pg._compat import CPU, inference_mode
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job
 from fabric_pg._ops.host_calls import HostCalls
@@ -38,7 +38,7 @@ class GpuCalls:
     def may_be_busy(self) -> bool:
         return any(map(self._host.job.ledger.is_pending, list(self._queued)))
 
-    def run(self, plan: Plan[T], seconds: float, async_op: bool, host_waits: bool) -> Work[T]:
+    def start(self, plan: Plan[T], seconds: float, async_op: bool, host_waits: bool) -> Work[T]:
         job, check, self.was_used = self._host.job, None, True
         while self._queued and not job.ledger.is_pending(self._queued[0]):
             self._queued.popleft()
@@ -49,7 +49,7 @@ class GpuCalls:
         elif not plan.request.is_message:
             plan.call.number = self._host.next_number()
         wait = self._host.new_wait(plan, seconds, async_op)
-        with failing_the_job(job, wait), torch.inference_mode():
+        with failing_the_job(job, wait), inference_mode():
             job.ledger.begin(wait)
             self._queued.append(wait)
             if check is not None:
@@ -88,8 +88,8 @@ class GpuCalls:
             backlog[0].wait()
         self._host.job.raise_if_failed()
 
-    def _check_on_host(self, plan: Plan[T], seconds: float) -> Work[None]:
-        """Send the call's description without its data. This numbers the call."""
+    def _check_on_host(self, plan: Plan[T], seconds: float) -> Work[None] | None:
+        """Send the call's description without its data. This numbers the call. Returns the check, unless it is done."""
         call, request = plan.call, Request("barrier")
         # A peer that gave CPU tensors is on another transport, so that is a mismatch too.
         call.terms = (f"{call.terms[0]} on cuda", *call.terms[1:]) if call.terms else ("on cuda",)
@@ -97,8 +97,8 @@ class GpuCalls:
             nothing = torch.empty(0, dtype=torch.uint8, device=CPU)
             gives, takes = (dict.fromkeys(side, nothing) for side in (plan.request.gives, plan.request.takes))
             request = replace(plan.request, gives=gives, takes=takes)
-        comes_first = self._check is True
-        check = self._host.run(Plan(call, request, lambda: None), seconds, async_op=not comes_first)
-        if comes_first:
-            check.wait()
-        return check
+        description: Plan[None] = Plan(call, request, lambda: None)
+        if self._check is True:
+            self._host.run(description, seconds)
+            return None
+        return self._host.start(description, seconds)

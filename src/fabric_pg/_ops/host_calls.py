@@ -3,8 +3,7 @@
 import itertools
 from typing import TypeVar
 
-import torch
-
+from fabric_pg._compat import inference_mode
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, confirm_skip, failing_the_job
@@ -51,33 +50,59 @@ class HostCalls:
             self._members.name, self._key, plan.call, peers, seconds, blocking=not async_op, is_quiet=plan.is_quiet
         )
 
-    def run(self, plan: Plan[T], seconds: float, async_op: bool) -> Work[T]:
-        """Number the call and start it. Unless it is `async_op`, it may have ended by the time of return."""
-        wait, is_message = self.new_wait(plan, seconds, async_op), plan.request.is_message
-        # A message must not hold up the calls behind it, so it has a lane of its own.
-        lane = Lane() if is_message else self._lane
-        posted: list[Transfer] = []
-        turn = Outcome(lambda: self._complete(plan, wait, posted))
-        with failing_the_job(self.job, wait):
-            with lane.lock:
-                plan.call.number = None if is_message else self.next_number()
-                self.job.ledger.begin(wait)
-                if is_message:
-                    posted.append(self._start(plan, wait))
-                runs_here = lane.enter(turn, may_run_here=not async_op or self._members.size == 1)
-            if runs_here:
-                lane.run_here(turn)
-        return HostWork(self.job, wait, turn)
+    def run(self, plan: Plan[T], seconds: float) -> T:
+        """Number the call and see it through: on this thread, unless other calls are ahead of it."""
+        wait, lane = self.new_wait(plan, seconds, async_op=False), self._lane
+        if plan.request.is_message:
+            return self._complete(plan, wait, self._post(plan, wait))
+        with failing_the_job(self.job, wait), lane.lock:
+            self._enter(wait)
+            queued = None if lane.take_if_idle() else self._queue(lane, plan, wait, [])
+        if queued is not None:
+            return queued.wait()
+        try:
+            return self._complete(plan, wait, [])
+        finally:
+            lane.hand_on()
+
+    def start(self, plan: Plan[T], seconds: float) -> Work[T]:
+        """Number the call and return at once."""
+        wait = self.new_wait(plan, seconds, async_op=True)
+        if plan.request.is_message:
+            # A message must not hold up the calls behind it, so it has a lane of its own.
+            return self._queue(Lane(), plan, wait, self._post(plan, wait))
+        with failing_the_job(self.job, wait), self._lane.lock:
+            self._enter(wait)
+            if self._members.size > 1:
+                return self._queue(self._lane, plan, wait, [])
+            # A group of one copies on the caller's stream.
+            turn = Outcome(lambda: self._complete(plan, wait, []))
+            turn.run()
+            return HostWork(self.job, wait, turn)
 
     def close(self, seconds: float) -> None:
         self._lane.join(seconds)
         self.transport.close()
 
+    def _enter(self, wait: Wait) -> None:
+        wait.call.number = self.next_number()
+        self.job.ledger.begin(wait)
+
+    def _post(self, plan: Plan[T], wait: Wait) -> list[Transfer]:
+        with failing_the_job(self.job, wait):
+            self.job.ledger.begin(wait)
+            return [self._start(plan, wait)]
+
+    def _queue(self, lane: Lane, plan: Plan[T], wait: Wait, posted: list[Transfer]) -> Work[T]:
+        turn = Outcome(lambda: self._complete(plan, wait, posted))
+        lane.queue(turn)
+        return HostWork(self.job, wait, turn)
+
     def _complete(self, plan: Plan[T], wait: Wait, posted: list[Transfer]) -> T:
         try:
             while True:
                 self.job.raise_if_failed()
-                with failing_the_job(self.job, wait, self._members.ranks), torch.inference_mode():
+                with failing_the_job(self.job, wait, self._members.ranks), inference_mode():
                     if plan.after is not None:
                         await_transfer(self.job, plan.after)
                     await_transfer(self.job, posted.pop() if posted else self._start(plan, wait))
@@ -89,5 +114,4 @@ class HostCalls:
             self.job.ledger.end(wait)
 
     def _start(self, plan: Plan[T], wait: Wait) -> Transfer:
-        is_checked = self._is_checked or plan.request.is_message
-        return self.transport.start(plan.request, plan.call if is_checked else None, wait.timeout)
+        return self.transport.start(plan.request, plan.call, wait.timeout)

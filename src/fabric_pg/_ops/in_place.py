@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fabric_pg._arguments import as_integer
-from fabric_pg._compat import CPU
+from fabric_pg._compat import CPU, inference_mode
 from fabric_pg._ops.buffers import (
     Staging,
     require_alike,
@@ -23,7 +23,7 @@ from fabric_pg._ops.buffers import (
 )
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
-from fabric_pg._ops.reductions import Reduction, as_reduction, nccl_can_reduce, require_reducible
+from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, nccl_can_reduce, require_reducible
 from fabric_pg._transports.nccl import StreamFence
 from fabric_pg._transports.pieces import as_bytes
 from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
@@ -53,7 +53,7 @@ def broadcast(channel: Channel, tensor: Tensor, src: Any, group_src: Any) -> Pla
     (require_input if is_root else require_output)("tensor", tensor)
     staging = Staging(channel.device_for([tensor]), [] if is_root else [tensor])
     request = Request("broadcast", root=root)
-    with torch.inference_mode():
+    with inference_mode():
         if is_root:
             request.gives = dict.fromkeys(range(members.size), staging.to_send(tensor))
         else:
@@ -65,9 +65,10 @@ def broadcast(channel: Channel, tensor: Tensor, src: Any, group_src: Any) -> Pla
 def all_reduce(channel: Channel, tensor: Tensor, op: Any) -> Plan[Tensor]:
     require_output("tensor", tensor)
     staging, reduction = _prepare_reduction(channel, op, "tensor", [tensor], [tensor])
-    with torch.inference_mode():
+    with inference_mode():
         wire = reduction.encode(staging.values(tensor))
-    staging.copy_later(tensor, lambda: reduction.decode(wire))
+    if not (reduction.is_plain and wire.data_ptr() == tensor.data_ptr()):
+        staging.copy_later(tensor, lambda: reduction.decode(wire))
     everyone = dict.fromkeys(range(channel.members.size), wire)
     request = Request("all_reduce", everyone, everyone, reduction.wire_op)
     call = Call("all_reduce", (spec(tensor), reduction.op))
@@ -80,7 +81,7 @@ def reduce(channel: Channel, tensor: Tensor, dst: Any, group_dst: Any, op: Any) 
     is_root = members.index == root
     (require_output if is_root else require_input)("tensor", tensor)
     staging, reduction = _prepare_reduction(channel, op, "tensor", [tensor], [tensor] if is_root else [])
-    with torch.inference_mode():
+    with inference_mode():
         wire = reduction.encode(staging.values(tensor))
     request = Request("reduce", {root: wire}, reduction=reduction.wire_op, root=root)
     if is_root:
@@ -98,7 +99,7 @@ def reduce_scatter(channel: Channel, output: Tensor, input_list: list[Tensor], o
     require_alike(f"input_list[{members.index}]", input_list[members.index], "output", output)
     _require_one_dtype("input_list", input_list)
     staging, reduction = _prepare_reduction(channel, op, "output", [output, *input_list], [output])
-    with torch.inference_mode():
+    with inference_mode():
         gives = [reduction.encode(staging.values(tensor)) for tensor in input_list]
         wire = torch.empty_like(gives[members.index])
     staging.copy_later(output, lambda: reduction.decode(wire))
@@ -114,7 +115,7 @@ def all_gather(channel: Channel, tensor_list: list[Tensor], tensor: Tensor) -> P
     _require_outputs(channel, "tensor_list", tensor_list)
     require_alike(f"tensor_list[{members.index}]", tensor_list[members.index], "tensor", tensor)
     staging = Staging(channel.device_for([tensor, *tensor_list]), tensor_list)
-    with torch.inference_mode():
+    with inference_mode():
         gives = dict.fromkeys(range(members.size), staging.to_send(tensor))
         request = Request("all_gather", gives, dict(enumerate(map(staging.to_fill, tensor_list))))
     call = Call("all_gather", (specs(tensor_list),))
@@ -131,7 +132,7 @@ def gather(channel: Channel, tensor: Tensor, gather_list: Any, dst: Any, group_d
         _require_outputs(channel, "gather_list", outputs)
         require_each(lambda name, output: require_alike(name, output, "tensor", tensor), "gather_list", outputs)
     staging = Staging(channel.device_for([tensor, *outputs]), outputs)
-    with torch.inference_mode():
+    with inference_mode():
         gives = {root: staging.to_send(tensor)}
         request = Request("gather", gives, dict(enumerate(map(staging.to_fill, outputs))), root=root)
     call = Call("gather", (spec(tensor), f"dst={members.ranks[root]}"))
@@ -149,7 +150,7 @@ def scatter(channel: Channel, tensor: Tensor, scatter_list: Any, src: Any, group
         require_each(require_input, "scatter_list", inputs)
         require_each(lambda name, piece: require_alike(name, piece, "tensor", tensor), "scatter_list", inputs)
     staging = Staging(channel.device_for([tensor, *inputs]), [tensor])
-    with torch.inference_mode():
+    with inference_mode():
         gives = dict(enumerate(map(staging.to_send, inputs)))
         request = Request("scatter", gives, {root: staging.to_fill(tensor)}, root=root)
     call = Call("scatter", (spec(tensor), f"src={members.ranks[root]}"))
@@ -163,7 +164,7 @@ def all_to_all(channel: Channel, outputs: list[Tensor], inputs: list[Tensor]) ->
     require_each(require_input, "input_tensor_list", inputs)
     require_alike(f"output_tensor_list[{own}]", outputs[own], f"input_tensor_list[{own}]", inputs[own])
     staging = Staging(channel.device_for([*inputs, *outputs]), outputs)
-    with torch.inference_mode():
+    with inference_mode():
         gives = dict(enumerate(map(staging.to_send, inputs)))
         request = Request("all_to_all", gives, dict(enumerate(map(staging.to_fill, outputs))))
     call = Call("all_to_all", gives=tuple(map(spec, inputs)), takes=tuple(map(spec, outputs)))
@@ -177,7 +178,7 @@ def send(channel: Channel, tensor: Tensor, dst: Any, group_dst: Any, tag: Any) -
     (peer,) = _peers(channel, "dst", dst, group_dst)
     tag = _as_tag(tag)
     staging = Staging(_device_for_message(channel, tensor, tag))
-    with torch.inference_mode():
+    with inference_mode():
         request = Request("send", gives={peer: as_bytes(staging.values(tensor))}, tag=tag)
     call = Call("send", (spec(tensor), f"dst={channel.members.ranks[peer]}"))
     return Plan(call, request, lambda: None, staging.device)
@@ -190,7 +191,7 @@ def recv(channel: Channel, tensor: Tensor, src: Any, group_src: Any, tag: Any) -
     staging = Staging(_device_for_message(channel, tensor, tag), [tensor])
     if len(peers) > 1 and staging.device != CPU:
         raise ValueError("NCCL cannot receive from any sender. Give `src`, or a `tag` above 0 on both sides.")
-    with torch.inference_mode():
+    with inference_mode():
         request = Request("recv", takes=dict.fromkeys(peers, staging.to_fill(tensor)), tag=tag)
     call = Call("recv", (spec(tensor), f"src={channel.members.ranks[peers[0]] if len(peers) == 1 else None}"))
     return Plan(call, request, staging.returning(tensor), staging.device)
@@ -203,7 +204,7 @@ def _prepare_reduction(
     require_reducible(argument, dtype, name)
     device = channel.device_for(tensors) if nccl_can_reduce(dtype, name) else CPU
     on_nccl = channel.gpu is not None and device != CPU
-    return Staging(device, outputs), Reduction(name, dtype, channel.members.size, on_nccl)
+    return Staging(device, outputs), find_reduction(name, dtype, channel.members.size, on_nccl)
 
 
 def _require_outputs(channel: Channel, argument: str, tensors: Any) -> None:

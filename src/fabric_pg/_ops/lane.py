@@ -16,25 +16,22 @@ class Lane:
         self._busy = False
         self._worker: Task[None] | None = None
 
-    def enter(self, turn: Outcome[Any], may_run_here: bool) -> bool:
-        """Take a place in line. If this returns True, the caller must call `run_here`."""
-        with self.lock:
-            was_busy, self._busy = self._busy, True
-            if may_run_here and not was_busy:
-                return True
-            self._queue.append(turn)
-            if not was_busy:
-                self._worker = Task("calls", self._drain)
-            return False
+    def take_if_idle(self) -> bool:
+        """Call it with the lock held. If it returns True, the caller runs its call and then calls `hand_on`."""
+        was_busy, self._busy = self._busy, True
+        return not was_busy
 
-    def run_here(self, turn: Outcome[Any]) -> None:
-        try:
-            turn.run()
-        finally:
-            with self.lock:
-                self._busy = bool(self._queue)
-                if self._busy:
-                    self._worker = Task("calls", self._drain)
+    def hand_on(self) -> None:
+        with self.lock:
+            self._busy = bool(self._queue)
+            if self._busy:
+                self._worker = Task("calls", self._drain)
+
+    def queue(self, turn: Outcome[Any]) -> None:
+        with self.lock:
+            self._queue.append(turn)
+            if not self._busy:
+                self.hand_on()
 
     def join(self, seconds: float) -> None:
         if self._worker is not None:

@@ -1,5 +1,6 @@
 """Reducing every dtype with the few that Gloo and NCCL know."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ def as_reduction(op: Any) -> str:
     raise ValueError(f"`op` is {op!r}, which is not a known reduction. Use {known}, or the same as a `ReduceOp`.")
 
 
+@functools.cache
 def require_reducible(argument: str, dtype: torch.dtype, op: str) -> None:
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if is_integer and op == "mean":
@@ -66,12 +68,19 @@ class Reduction:
     members: int
     on_nccl: bool
 
-    @property
+    @functools.cached_property
     def wire_op(self) -> str:
         if self.dtype is torch.bool:
             return _ON_BOOLS.get(self.op, self.op)
         # NCCL divides before it adds, so that the mean of halves does not overflow.
         return "sum" if self.op == "mean" and not self.on_nccl else self.op
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether the values travel as they are, and the reduction of that is the result."""
+        return (
+            self.dtype in _NATIVE and self.op == self.wire_op and not (self._compares and self.dtype.is_floating_point)
+        )
 
     @property
     def _wide(self) -> torch.dtype:
@@ -86,6 +95,8 @@ class Reduction:
         return self.op in ("min", "max")
 
     def encode(self, values: Tensor) -> Tensor:
+        if self.is_plain:
+            return values
         if self.dtype is torch.uint64:
             return self._flip_top_bit(values.view(torch.int64))
         values = values.to(self._wide)
@@ -109,6 +120,9 @@ class Reduction:
 
     def _flip_top_bit(self, bits: Tensor) -> Tensor:
         return bits ^ torch.iinfo(torch.int64).min if self._compares else bits
+
+
+find_reduction = functools.lru_cache(maxsize=256)(Reduction)
 
 
 def _in_order(bits: Tensor) -> Tensor:

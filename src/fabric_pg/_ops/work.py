@@ -1,7 +1,5 @@
 """The handle of an asynchronous call."""
 
-import contextlib
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -11,8 +9,7 @@ from fabric_pg._compat import not_compiled
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job
-from fabric_pg._errors import CollectiveError
-from fabric_pg._ops.tally import Tally, label
+from fabric_pg._ops.tally import Tally, Waiting
 from fabric_pg._threads import Outcome
 from fabric_pg._transports.nccl import StreamTransfer
 from fabric_pg._transports.protocol import Call
@@ -40,16 +37,10 @@ class Work(ABC, Generic[T]):
         if timeout is not None:
             wait.timeout = min(wait.timeout, wait.waited + as_seconds("timeout", timeout))
         wait.blocking = True
-        started = time.perf_counter()
-        try:
-            with label(wait.group, wait.call.op, ".wait") if self._tally else contextlib.nullcontext():
-                return self._result(host_waits=timeout is not None)
-        except CollectiveError:
-            self._job.is_reported = True
-            raise
-        finally:
-            if self._tally:
-                self._tally.waited += time.perf_counter() - started
+        if self._tally is None:
+            return self._result(host_waits=timeout is not None)
+        with Waiting(self._job, self._tally, wait.group, wait.call.op, ".wait"):
+            return self._result(host_waits=timeout is not None)
 
     @abstractmethod
     def is_completed(self) -> bool:

@@ -1,6 +1,7 @@
 """What Gloo and NCCL have in common as backends of torch's c10d: reductions, waiting, abort."""
 
 import contextlib
+import functools
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +27,7 @@ _LAST_TAG = (1 << 31) - 1
 _MILLISECOND = timedelta(milliseconds=1)
 
 
+@functools.lru_cache(maxsize=16)
 def native_timeout(seconds: float) -> timedelta:
     """A limit for Gloo that lies well after ours.
 

@@ -1,70 +1,127 @@
-"""The check: before data moves, every member sends every other an envelope that describes its call.
+"""The check: before data moves, each member sends the first an envelope that describes its call, and gets an answer.
 
-Envelopes have one size whatever the call, because Gloo kills the process that receives more than it expects.
 Small data rides inside, and then the call needs no second exchange.
 """
 
+import ctypes
+import enum
+import functools
 import hashlib
+import itertools
 import struct
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fabric_pg._transports.pieces import as_bytes, deliver
+from fabric_pg._transports.pieces import deliver
 from fabric_pg._transports.protocol import Call, Request
 
-# The call's digest, the balance of its pieces, whether the data is inside. Padded to align any dtype.
-_HEADER = struct.Struct("=QQQ8x")
-_CAPACITY = 4096
-# In large groups the envelopes shrink, so that one rank's check stays near this many bytes.
+# The call's digest, the balance of its pieces, the length of the data, and how it is packed.
+_HEADER = struct.Struct("=QQQQ")
+_TOO_LARGE, _ONE_FOR_ALL, _ONE_EACH = range(3)
+# Of the widest dtype. Headers and pieces are multiples of it.
+_ALIGNMENT = 16
+# In large groups the envelopes shrink, so that all of them together stay near this many bytes.
 _TOTAL_CAPACITY = 65536
+_CAPACITY = 16384
 _MODULUS = 1 << 64
+_VERDICT = struct.Struct("=Q8x")
+
+
+class Verdict(enum.IntEnum):
+    DISAGREED = enum.auto()
+    # The data has yet to move.
+    AGREED = enum.auto()
+    DELIVERED = enum.auto()
 
 
 class Envelopes:
-    """The two buffers of one group's check, each with a row for every member."""
-
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
-        self._capacity = min(_CAPACITY, _TOTAL_CAPACITY // size // 16 * 16 or 16)
-        # NumPy reads and writes a few bytes several times faster than torch.
-        self._outgoing = np.zeros((size, _HEADER.size + self._capacity), np.uint8)
-        self._incoming = np.zeros_like(self._outgoing)
-        self._headers = self._incoming[:, : _HEADER.size].view(np.uint64)
-        self.outbox = torch.from_numpy(self._outgoing)
-        self.inbox = torch.from_numpy(self._incoming)
+        self._size = size
+        self.capacity = min(_CAPACITY, _padded(_TOTAL_CAPACITY // size))
+        # Of an envelope, with room for a share of the answer's verdict.
+        self.longest = _VERDICT.size + _HEADER.size + self.capacity
 
-    def fill(self, call: Call, request: Request) -> None:
-        fits = all(piece.nbytes <= self._capacity for piece in request.gives.values())
-        header = _HEADER.pack(_digest(call.number, call.op, call.terms), self._balance(call), fits)
-        self._outgoing[:, : _HEADER.size] = np.frombuffer(header, np.uint8)
-        if fits:
-            for member, piece in request.gives.items():
-                self._outgoing[member, _HEADER.size : _HEADER.size + piece.nbytes] = as_bytes(piece).numpy()
+    def seal(self, call: Call, request: Request) -> bytes:
+        packing, data = self._pack(request)
+        digest = _digest(call.op, call.terms) ^ (call.number or 0)
+        return _HEADER.pack(digest, self._balance(call), len(data), packing) + data
 
-    def agree(self) -> bool:
-        """Whether the calls match. All members come to the same answer."""
-        digests, balances = self._headers[:, :2].T.tolist()
-        return len(set(digests)) == 1 and sum(balances) % _MODULUS == 0
+    def answer(self, request: Request, envelopes: memoryview) -> list[bytes | memoryview]:
+        """On one member, from the envelopes of all: the verdict, and the data that all need."""
+        headers, starts = self._open(envelopes)
+        digests, balances, _, packings = zip(*headers, strict=True)
+        if len(set(digests)) > 1 or sum(balances) % _MODULUS:
+            return [_VERDICT.pack(Verdict.DISAGREED)]
+        if _TOO_LARGE in packings:
+            return [_VERDICT.pack(Verdict.AGREED)]
+        if request.kind != "all_reduce":
+            return [_VERDICT.pack(Verdict.DELIVERED), envelopes]
+        self._deliver(request, envelopes, headers, starts)
+        return [_VERDICT.pack(Verdict.DELIVERED), _raw(request.takes[0])]
 
-    def unpack(self, request: Request) -> bool:
-        """Deliver the data if everybody's was inside, and tell whether it was."""
-        if not all(self._headers[:, 2].tolist()):
-            return False
-        pieces = {member: self._piece(member, target.nbytes) for member, target in request.takes.items()}
-        deliver(request, pieces)
-        return True
+    def accept(self, request: Request, answer: memoryview) -> int:
+        """Deliver the data if it is inside, and return the verdict."""
+        (verdict,), data = _VERDICT.unpack_from(answer), answer[_VERDICT.size :]
+        if verdict == Verdict.DELIVERED and request.kind == "all_reduce":
+            total = request.takes[0]
+            ctypes.memmove(total.data_ptr(), bytes(data), min(total.nbytes, len(data)))
+        elif verdict == Verdict.DELIVERED and request.takes:
+            self._deliver(request, data, *self._open(data))
+        return int(verdict)
 
-    def _piece(self, member: int, length: int) -> Tensor:
-        return torch.from_numpy(self._incoming[member, _HEADER.size : _HEADER.size + length])
+    def _open(self, envelopes: memoryview) -> tuple[list[tuple[int, ...]], list[int]]:
+        """Each member's header, and where its data starts."""
+        start, headers, starts = 0, [], []
+        for _ in range(self._size):
+            headers.append(header := _HEADER.unpack_from(envelopes, start))
+            starts.append(start + _HEADER.size)
+            start += _HEADER.size + header[2]
+        return headers, starts
+
+    def _deliver(
+        self, request: Request, envelopes: memoryview, headers: list[tuple[int, ...]], starts: list[int]
+    ) -> None:
+        def piece(member: int, target: Tensor) -> Tensor:
+            start = starts[member]
+            if headers[member][3] == _ONE_EACH:
+                start += struct.unpack_from("=Q", envelopes, start + 8 * self._rank)[0]
+            return torch.frombuffer(envelopes, dtype=target.dtype, count=target.numel(), offset=start)
+
+        deliver(request, {member: piece(member, target) for member, target in request.takes.items() if target.numel()})
+
+    def _pack(self, request: Request) -> tuple[int, bytes]:
+        pieces = list(request.gives.values())
+        if not pieces:
+            return _ONE_FOR_ALL, b""
+        if all(piece is pieces[0] for piece in pieces):
+            return (_ONE_FOR_ALL, _raw(pieces[0])) if pieces[0].nbytes <= self.capacity else (_TOO_LARGE, b"")
+        # A table says where each member's piece begins.
+        table = _padded(8 * self._size)
+        *offsets, end = itertools.accumulate((_padded(piece.nbytes) for piece in pieces), initial=table)
+        if end > self.capacity:
+            return _TOO_LARGE, b""
+        return _ONE_EACH, b"".join([struct.pack(f"={self._size}Q", *offsets).ljust(table), *map(_raw, pieces)])
 
     def _balance(self, call: Call) -> int:
         """The giver of a piece adds its digest and the taker subtracts it, so matching calls sum to zero."""
+        if not call.gives:
+            return 0
         given = sum(_digest(self._rank, member, piece) for member, piece in enumerate(call.gives))
         taken = sum(_digest(member, self._rank, piece) for member, piece in enumerate(call.takes))
         return (given - taken) % _MODULUS
 
 
+def _padded(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+def _raw(piece: Tensor) -> bytes:
+    length = piece.nbytes
+    return ctypes.string_at(piece.data_ptr(), length).ljust(_padded(length))
+
+
+@functools.lru_cache(maxsize=1024)
 def _digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little")

@@ -1,5 +1,6 @@
 """Collectives on CPU tensors, over a Gloo backend that DDP and raw torch calls never see."""
 
+import functools
 from collections.abc import Generator
 from datetime import timedelta
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from fabric_pg._compat import Backend, NativeWork, options
 from fabric_pg._transports import c10d
 from fabric_pg._transports.c10d import NativeTransfer
-from fabric_pg._transports.envelopes import Envelopes
+from fabric_pg._transports.envelopes import Envelopes, Verdict
 from fabric_pg._transports.gloo_messages import Messages
-from fabric_pg._transports.pieces import as_bytes, deliver
+from fabric_pg._transports.gloo_tree import Tree
+from fabric_pg._transports.pieces import FOLDS, as_bytes, deliver
 from fabric_pg._transports.protocol import (
     BrokenConnectionError,
     Call,
@@ -22,23 +24,30 @@ from fabric_pg._transports.protocol import (
     Transfer,
 )
 
+# Up to here Gloo's ring spends its time on its many steps. Beyond, it wins by needing no copy of the data.
+_TWO_STEP_BYTES = 4 << 20
+_TWO_STEP_MEMBERS = 16
+
 
 class GlooTransport:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, is_checked: bool) -> None:
+        self._is_checked = is_checked
         # No local variable or closure may hold the backend: a kept traceback would keep its threads alive.
         self._backend: Backend | None = backend
         self._rank: int = backend.rank()
         self._size: int = backend.size()
         self._envelopes = Envelopes(self._rank, self._size)
         self._messages = Messages(self._rank, self._native)
+        self._tree = Tree(self._rank, self._size, self._envelopes.longest, self._native, self._messages)
+        self._scratch = _empty(0)
         self._aborted = False
         self._latest: NativeTransfer | None = None
 
-    def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
+    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
         timeout = c10d.native_timeout(seconds)
         if request.is_message:
-            return self._messages.start(request, check, timeout)
-        return Sequenced(self._collective(request, check, timeout))
+            return self._messages.start(request, call, timeout)
+        return Sequenced(self._collective(request, call, timeout))
 
     def abort(self) -> None:
         self._aborted = True
@@ -50,6 +59,8 @@ class GlooTransport:
             self._latest.abandon()
         self._backend = None
         self._messages.join()
+        self._tree.close()
+        self._scratch = _empty(0)
 
     def _track(self, work: NativeWork) -> Transfer:
         self._latest = NativeTransfer(work)
@@ -60,23 +71,28 @@ class GlooTransport:
             raise BrokenConnectionError("this rank has closed the group")
         return self._backend
 
-    def _collective(self, request: Request, check: Call | None, timeout: timedelta) -> Phases:
-        if check is not None:
-            envelopes = self._envelopes
-            envelopes.fill(check, request)
-            yield self._all_to_all(envelopes.inbox, envelopes.outbox, [], [], timeout)
-            if not envelopes.agree():
-                raise DisagreementError((yield from self._compare(check, timeout)))
-            if envelopes.unpack(request):
+    def _collective(self, request: Request, call: Call, timeout: timedelta) -> Phases:
+        envelopes, is_checked = self._envelopes, self._is_checked
+        if not is_checked and request.kind in ("all_reduce", "barrier") and request.nbytes <= envelopes.capacity:
+            # Envelopes are faster than Gloo's ring, and in these two calls all members know alike that the data fits.
+            call, is_checked = Call(request.kind, (f"{request.nbytes} bytes",), number=call.number), True
+        if is_checked:
+            answer = functools.partial(envelopes.answer, request)
+            verdict = envelopes.accept(
+                request, (yield from self._tree.ask(envelopes.seal(call, request), answer, timeout))
+            )
+            if verdict == Verdict.DELIVERED:
                 return
-        if _has_algorithm(request):
+            if verdict == Verdict.DISAGREED:
+                raise DisagreementError((yield from self._compare(call, timeout)))
+        if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
+            yield from self._reduce_in_two_steps(request, timeout)
+        elif _has_algorithm(request):
             yield self._track(self._start_algorithm(request, timeout))
         else:
             yield from self._send_each_piece(request, timeout)
 
     def _start_algorithm(self, request: Request, timeout: timedelta) -> NativeWork:
-        if request.kind == "barrier":
-            return self._native().barrier(options("Barrier", timeout=timeout))
         buffer = next(iter((request.gives or request.takes).values()))
         if request.kind == "broadcast":
             settings = options("Broadcast", rootRank=request.root, timeout=timeout)
@@ -92,6 +108,24 @@ class GlooTransport:
         buffer = buffer if self._rank == request.root else buffer.clone()
         settings = options("Reduce", reduceOp=op, rootRank=request.root, timeout=timeout)
         return self._native().reduce([buffer], settings)
+
+    def _reduce_in_two_steps(self, request: Request, timeout: timedelta) -> Phases:
+        """Each member reduces one share of the tensor, and sends the result to all."""
+        total, size = request.takes[0], self._size
+        shares = [(total.numel() + member) // size * total.element_size() for member in range(size)]
+        own = [shares[self._rank]] * size
+        # Fresh memory of this size costs a page fault for every 4 KB.
+        if self._scratch.numel() < sum(own):
+            self._scratch = _empty(sum(own))
+        pieces = self._scratch[: sum(own)]
+        yield self._all_to_all(pieces, as_bytes(total), own, shares, timeout)
+        if own[0]:
+            first, *others = pieces.view(total.dtype).view(size, -1)
+            for piece in others:
+                FOLDS[request.reduction or "sum"](first, piece)
+            for piece in others:
+                piece.copy_(first)
+        yield self._all_to_all(as_bytes(total), pieces, shares, own, timeout)
 
     def _send_each_piece(self, request: Request, timeout: timedelta) -> Phases:
         given, taken = (
@@ -128,7 +162,7 @@ def _has_algorithm(request: Request) -> bool:
         return not next(iter(request.gives.values())).is_complex()
     if request.kind == "all_gather":
         return len({piece.numel() for piece in request.takes.values()}) == 1
-    return request.kind in ("barrier", "broadcast")
+    return request.kind == "broadcast"
 
 
 def _empty(length: int) -> Tensor:

@@ -30,6 +30,7 @@ from fabric_pg._transports.protocol import (
 # The data's tag, which is never zero, and the sender's call.
 _LABEL = struct.Struct("=Q2040s")
 _DATA_TAGS = 1 << 29
+TREE_TAG = TAG_LIMIT + _DATA_TAGS
 _JOIN_SECONDS = 0.5
 
 
@@ -40,13 +41,16 @@ class Messages:
         self._sent = itertools.count()
         self._threads: weakref.WeakSet[Task[Any]] = weakref.WeakSet()
 
-    def start(self, request: Request, call: Call | None, timeout: timedelta) -> Transfer:
+    def start(self, request: Request, call: Call, timeout: timedelta) -> Transfer:
         """Labels are posted on the caller's thread, which keeps the messages of one tag in order."""
-        assert call is not None, "messages are always checked"
         try:
-            message = _Message((self._send if request.kind == "send" else self._receive)(request, call, timeout))
+            complete = (self._send if request.kind == "send" else self._receive)(request, call, timeout)
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
+        return self.await_apart(complete)
+
+    def await_apart(self, complete: Callable[[], None]) -> Transfer:
+        message = _Message(complete)
         self._threads.add(message.task)
         return message
 

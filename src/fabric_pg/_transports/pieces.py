@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fabric_pg._transports.protocol import Call, Request, Sequenced, Transfer
 
-_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": Tensor.add_,
     "prod": Tensor.mul_,
     "min": lambda total, piece: torch.minimum(total, piece, out=total),
@@ -23,12 +23,14 @@ def deliver(request: Request, pieces: Mapping[int, Tensor]) -> None:
     for member, target in request.takes.items():
         if not target.numel():
             continue
-        piece = pieces[member].view(target.dtype)
+        piece = pieces[member]
+        if piece.dtype is not target.dtype:
+            piece = piece.view(target.dtype)
         # One piece after the other, so that all members round alike.
         if request.reduction is None or member == 0:
             target.copy_(piece)
         else:
-            _FOLDS[request.reduction](target, piece)
+            FOLDS[request.reduction](target, piece)
 
 
 def as_bytes(flat: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def as_bytes(flat: Tensor) -> Tensor:
 class LocalTransport:
     """The transport of a group of one, for tensors on any device."""
 
-    def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
+    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
         deliver(request, request.gives)
         return Sequenced(iter(()))
 

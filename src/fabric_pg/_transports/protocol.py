@@ -90,8 +90,8 @@ class Transfer(Protocol):
 class Transport(Protocol):
     """Carries the CPU tensors of one group. One collective runs at a time; messages run beside it."""
 
-    def start(self, request: Request, check: Call | None, seconds: float) -> Transfer:
-        """Begin without blocking. With `check`, no data arrives unless the members' calls agree.
+    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
+        """Begin without blocking. In a checked group, and in any message, no data arrives unless the calls agree.
 
         The caller enforces the deadline; `seconds` only tells how long the transport must be willing to wait.
         """

@@ -1,0 +1,118 @@
+"""What the monitor costs a rank and the store: python benchmarks/monitor.py
+
+The monitors of a large job are real ones, as threads of a few processes, on one `TCPStore` in a process of its own.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import socket
+import time
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from fabric_pg._control import board
+from fabric_pg._control.job import Job
+from fabric_pg._control.monitor import Monitor
+from fabric_pg._threads import Deadline
+from fabric_pg.testing import run
+
+LOOPBACK = "127.0.0.1"
+PROCESSES = 4
+CONTEXT = multiprocessing.get_context("fork")
+
+
+def idle_share(seconds):
+    """Of one core, in the whole process. Rank 0 also serves the store."""
+
+    def idle(collective):
+        collective.barrier()
+        before = time.process_time()
+        time.sleep(seconds)
+        used = time.process_time() - before
+        collective.barrier()
+        return used / seconds
+
+    return run(idle, 4)
+
+
+class Counting:
+    requests = 0
+
+    def __init__(self, prefix, store):
+        self._store = dist.PrefixStore(prefix, store)
+
+    def __getattr__(self, name):
+        Counting.requests += 1
+        return getattr(self._store, name)
+
+
+def serve(listener):
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    time.sleep(store.timeout.total_seconds())
+
+
+def watch(ranks, size, port, seconds, meeting, results):
+    store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(seconds=120))
+    board.PrefixStore, board.is_served = Counting, lambda store: True
+    # Collecting torch's objects in every process at once would dwarf the figures.
+    gc.freeze()
+    told = []
+    jobs = [Job(rank, size, store, None, lambda cause: told.append(time.monotonic())) for rank in ranks]
+    for job in jobs:
+        Monitor(job, heartbeat_timeout=60, warn_after=60).pulse.watch_peers()
+        job.ask(board.Board.alarms)
+    meeting.wait()
+    before = Counting.requests
+    time.sleep(seconds)
+    requests = Counting.requests - before
+    assert not told, "a false alarm"
+    meeting.wait()
+    start = time.monotonic()
+    if ranks[0] == 0:
+        jobs[0].abort("")
+    assert Deadline(60).poll_until(lambda: len(told) == len(jobs))
+    results.put((requests, max(told) - start, jobs[0].tick))
+
+
+def store_load(size, seconds):
+    meeting, results = CONTEXT.Barrier(PROCESSES + 1), CONTEXT.Queue()
+    with socket.create_server((LOOPBACK, 0), backlog=size) as listener:
+        port, server = listener.getsockname()[1], CONTEXT.Process(target=serve, args=(listener,))
+        server.start()
+    shares = [range(first, size, PROCESSES) for first in range(PROCESSES)]
+    hosts = [CONTEXT.Process(target=watch, args=(ranks, size, port, seconds, meeting, results)) for ranks in shares]
+    try:
+        for host in hosts:
+            host.start()
+        meeting.wait(120)
+        before = sum(psutil.Process(server.pid).cpu_times()[:2])
+        meeting.wait(120)
+        used = sum(psutil.Process(server.pid).cpu_times()[:2]) - before
+        requests, delays, ticks = zip(*(results.get(timeout=120) for _ in hosts), strict=True)
+    finally:
+        for process in (*hosts, server):
+            process.kill()
+            process.join()
+    rate = sum(requests) / seconds
+    load = f"{rate / size:.1f} | {rate:,.0f} | {used / seconds:.1%}"
+    return f"| {size} | {ticks[0] * 1000:.0f} | {load} | {max(delays) * 1000:,.0f} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--monitors", type=int, nargs="+", default=[16, 256, 1024])
+    arguments = parser.parse_args()
+    print("Idle, share of a core by rank:", ", ".join(f"{share:.2%}" for share in idle_share(arguments.seconds)))
+    print("| Monitors | Tick, ms | Requests a second, each | In all | Store, share of a core | All told, ms |")
+    print("|---|---|---|---|---|---|")
+    for size in arguments.monitors:
+        print(store_load(size, arguments.seconds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
