@@ -74,6 +74,10 @@ class _WatchedGroup(ProcessGroup):
         _compat.run_after_backward(functools.partial(self._await, NativeTransfer(work)))
         return work
 
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        """The reducer's only other call. Inherited, it would enter Gloo with the GIL held, which can deadlock."""
+        return self._group.broadcast(*args, **kwargs)
+
     def _await(self, transfer: NativeTransfer) -> None:
         job = self._collective._job()
         if job is None or not (self._collective._is_open() or job.failure):
