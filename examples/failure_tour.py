@@ -1,9 +1,10 @@
 """Five ways for a job to go wrong, with and without the plugin.
 
-    python examples/failure_tour.py              # all of them, side by side, in about two minutes
+    python examples/failure_tour.py              # all of them, side by side, in about a minute
     python examples/failure_tour.py kill sleep   # some of them
 
-Each is a job of 3 ranks on the CPU, in which rank 2 misbehaves while the others reduce a tensor.
+It starts the ranks itself. Each is a job of 3 ranks on the CPU, in which rank 2 misbehaves while the others reduce
+a tensor.
 """
 
 import argparse

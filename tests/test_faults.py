@@ -295,3 +295,13 @@ def test_receiving_from_any_sender_does_not_blame_one_that_is_done():
         return collective.rank == 0 and summary(error_of(lambda: collective.recv(F32, timeout=2))[0])
 
     assert on_ranks(work, 3)[0] == (CollectiveTimeoutError, (2,))
+
+
+def test_a_forked_child_cannot_abort_its_rank():
+    def work(collective):
+        if (child := os.fork()) == 0:
+            error, _ = error_of(collective.abort)
+            os._exit(0 if "forked from a rank" in str(error) else 1)
+        return os.waitpid(child, 0)[1], collective.all_reduce(torch.ones(1)).item()
+
+    assert on_ranks(work, 2) == [(0, 2)] * 2

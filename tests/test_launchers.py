@@ -78,8 +78,9 @@ def test_the_launcher_lets_the_survivors_of_a_kill_clean_up(launcher, tmp_path):
     assert "rank 0 has cleaned up after PeerFailedError of (1,)" in output
 
 
-def test_a_failure_after_rank_0_has_finished_fails_the_program(tmp_path):
-    code, output = python(FABRIC, "ddp", "raise-late", cwd=tmp_path)
+@pytest.mark.parametrize("ending", ["raise-late", "kill-late", "freeze-late"])
+def test_a_failure_after_rank_0_has_finished_fails_the_program(ending, tmp_path):
+    code, output = python(FABRIC, "ddp", ending, cwd=tmp_path)
     assert code == 1, output
     assert "The job failed after rank 0 had finished" in output
     assert "the user's exit hook ran on rank 0" in output

@@ -275,6 +275,47 @@ def test_a_trainer_can_end_in_its_own_way_on_a_stop_signal(signum):
     assert in_processes(work, 2) == [4, 4]
 
 
+@isolated
+def test_sigterm_ends_a_fit_in_forked_workers(tmp_path):
+    class Saves(Signalled):
+        def on_exception(self, trainer, module, exception):
+            if isinstance(exception, SIGTERMException):
+                trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="exit code 143"):
+        new_trainer(strategy="ddp_fork", callbacks=[Saves(signal.SIGTERM, [1], 0)]).fit(Model())
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
+
+
+def test_min_epochs_do_not_put_off_sigterm():
+    class Stops(Signalled):
+        def on_train_batch_start(self, trainer, *_):
+            trainer.should_stop = trainer.collective.agree_to_stop()
+
+    def work(rank):
+        plugin, callbacks = TorchCollective(stop_signals=[signal.SIGTERM]), [Stops(signal.SIGTERM, [1])]
+        trainer = new_trainer(plugin=plugin, callbacks=callbacks, min_epochs=9, max_epochs=9)
+        return type(error_of(lambda: trainer.fit(Model()))[0]), trainer.global_step < 6
+
+    assert in_processes(work, 2) == [(SIGTERMException, True)] * 2
+
+
+def test_ctrl_c_is_heard_after_an_asyncio_loop_has_closed():
+    async def handle_a_signal():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, print)
+
+    def work(rank):
+        (fabric := new_fabric()).launch()
+        if rank:
+            return stay_away(fabric.collective)
+        asyncio.run(handle_a_signal())
+        soon(lambda: send(signal.SIGINT))
+        error, seconds = error_of(fabric.barrier)
+        return type(error), seconds < FOREVER / 2
+
+    assert endings_of_processes(work, 2)[0].value == (KeyboardInterrupt, True)
+
+
 def test_a_trainer_calls_the_users_sigterm_handler():
     def work(rank):
         seen = []

@@ -3,7 +3,9 @@
 import copy
 import io
 import os
+import re
 import signal
+import threading
 import time
 import weakref
 from datetime import timedelta
@@ -17,7 +19,7 @@ from lightning.fabric.strategies import DDPStrategy
 from models import Model, new_fabric, new_trainer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError
+from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, _compat
 
 
 def die():
@@ -73,15 +75,20 @@ def test_a_killed_rank_is_named_in_lightnings_calls(wait):
     assert [ending.value for ending in endings_of_processes(work, 3)[:2]] == [(PeerFailedError, (2,))] * 2
 
 
-@pytest.mark.parametrize("traffic", ["backward", "all_reduce"])
+@pytest.mark.parametrize("traffic", ["backward", "all_reduce", "broadcast"])
 def test_a_rank_that_dies_in_the_middle_of_a_large_transfer(traffic):
     def train(fabric):
         model, data = fabric.setup(torch.nn.Embedding(10_000, 1000)), torch.ones(10_000_000)
         fabric.barrier()
         if fabric.global_rank == 1:
             soon(die, 0.7)
+        step = {
+            "backward": lambda: fabric.backward(model(torch.tensor(1)).sum()),
+            "all_reduce": lambda: fabric.all_reduce(data),
+            "broadcast": lambda: fabric.broadcast(data if fabric.global_rank == 1 else None, src=1),
+        }[traffic]
         while True:
-            fabric.backward(model(torch.tensor(1)).sum()) if traffic == "backward" else fabric.all_reduce(data)
+            step()
 
     endings = endings_of_processes(lambda _: new_fabric(3).launch(train), 3)
     assert verdicts(endings[::2]) == [(PeerFailedError, (1,))] * 2
@@ -134,13 +141,58 @@ def test_a_chain_leads_through_torchs_calls():
     assert "rank 2: at harness.py:" in str(endings[0].error)
 
 
-def test_our_barrier_against_lightnings_is_a_circle():
+@pytest.mark.parametrize("wait", ["barrier", "all_reduce"])
+def test_our_barrier_against_lightnings_call_is_a_circle(wait):
     def train(fabric):
-        fabric.barrier() if fabric.global_rank else fabric.collective.barrier(timeout=1)
+        WAITS[wait](fabric)() if fabric.global_rank else fabric.collective.barrier(timeout=1)
 
     endings = endings_of_processes(lambda _: new_fabric().launch(train), 2)
     assert verdicts(endings) == [(CollectiveTimeoutError, (0, 1))] * 2
     assert "circle: 0 -> 1 -> 0" in str(endings[0].error)
+
+
+@pytest.mark.parametrize("stray", ["ours", "lightning's"])
+def test_a_stray_barrier_against_backward_blames_no_bystander(stray):
+    def train(fabric):
+        call = backward(fabric)
+        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=2))
+        if fabric.global_rank == 1:
+            fabric.collective.barrier() if stray == "ours" else fabric.barrier()
+        call()
+
+    error = endings_of_processes(lambda _: new_fabric(3).launch(train), 3)[0].error
+    assert type(error) is CollectiveTimeoutError
+    if stray == "ours":
+        assert "in a circle" in str(error)
+    else:
+        assert error.ranks == (1,)
+        assert re.search(r"ranks 0, 2 +all_reduce .*\n  rank 1 +barrier +test_torch_calls.py", str(error))
+
+
+def test_the_stores_host_is_missed_although_its_child_holds_its_sockets():
+    def train(fabric):
+        if fabric.global_rank == 0:
+            if os.fork() == 0:
+                freed.wait(FOREVER)
+                os._exit(0)
+            die()
+        error, seconds = error_of(fabric.collective.barrier)
+        freed.set()
+        assert seconds < FOREVER / 2
+        raise error
+
+    freed = event()
+    assert verdicts(endings_of_processes(lambda _: new_fabric().launch(train), 2))[1] == (PeerFailedError, (0,))
+
+
+def test_a_group_that_is_destroyed_during_an_inquiry_is_left_out(monkeypatch):
+    def train(fabric):
+        dist.barrier(doomed := dist.new_group([0, 1]))
+        read = _compat.recorded_calls
+        monkeypatch.setattr(_compat, "recorded_calls", lambda: (read(), _compat.unregister(doomed))[0])
+        return {call.wait["group"] for call in fabric.collective._job().torch_calls.read()} - {"world"}
+
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [set(), set()]
 
 
 def test_a_rank_whose_function_has_returned_is_not_waited_for():
@@ -264,11 +316,14 @@ def test_a_ddp_module_can_be_copied_saved_and_freed():
     assert in_processes(lambda _: new_fabric().launch(train), 2) == [(False, 0.5, None)] * 2
 
 
-def test_the_last_resort_ends_a_rank_that_no_abort_reaches(capfd):
+@pytest.mark.parametrize("gets_sigterm", [False, True])
+def test_the_last_resort_ends_a_rank_that_no_abort_reaches(gets_sigterm, capfd):
     def train(fabric):
         if fabric.global_rank:
             time.sleep(0.3)
             raise KeyError("no such batch")
+        if gets_sigterm:
+            threading.Thread(target=lambda: (stay_away(fabric.collective), signal.raise_signal(signal.SIGTERM))).start()
         dist.new_group([0, 1])
 
     stuck, _ = endings_of_processes(lambda _: new_fabric(teardown_timeout=1).launch(train), 2)

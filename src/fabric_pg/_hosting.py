@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from torch.distributed import ProcessGroup, Store
 
 from fabric_pg import _compat
+from fabric_pg._control import blame
 from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import DELIVERY_SECONDS
@@ -61,6 +62,7 @@ class StoreHost:
     def _tell_of_later_failure(self, peers: "_Peers", exiting: bool) -> None:
         """With Lightning's own launcher, the exit code of rank 0 is the job's."""
         if self.job.failure is None and peers.failure is not None:
+            self.job.later_failure = peers.failure
             log.error("The job failed after rank %d had finished: %s", self.job.rank, peers.failure.message)
             if exiting:
                 fail_the_exit_code()
@@ -86,14 +88,19 @@ class _Peers:
         beats, now = self._board.beats(self._heard), time.monotonic()
         # A long gap means that this process was suspended, which is no silence of theirs.
         elapsed, self._asked_at = min(now - self._asked_at, 0.25), now
-        ended = self._job.roster.ended(self._heard)
+        ended, silent = self._job.roster.ended(self._heard), []
         for rank, (last_beat, silence) in list(self._heard.items()):
             beat = beats.get(rank)
             self._heard[rank] = (beat, silence + elapsed if beat == last_beat else 0.0)
-            if beat in (LEFT, FAILED) or rank in ended or self._heard[rank][1] > self._patience:
+            if beat in (LEFT, FAILED) or rank in ended:
+                del self._heard[rank]
+            elif self._heard[rank][1] > self._patience:
+                silent.append(rank)
                 del self._heard[rank]
         published = self._board.failure()
-        self.failure = self.failure or published or self._job.find_dead_neighbours(self._board)
+        if published is None and (found := self._job.find_dead_neighbours(self._board) or self._blame(silent)):
+            published = self._board.publish(found)
+        self.failure = published
         if self._after_failure is None and published is not None:
             # A frozen rank would never say that it knows.
             for rank in published.ranks if published.kind is PeerFailedError else ():
@@ -101,3 +108,6 @@ class _Peers:
             # From then on they need the store only to read the cause.
             self._after_failure = Deadline(min(roll_call_seconds(self._job), self._deadline.remaining / 2))
         return not self._heard or (self._after_failure is not None and not self._after_failure.remaining)
+
+    def _blame(self, silent: list[int]) -> Cause | None:
+        return blame.for_silence(silent, self._patience, self._job.roster) if silent else None

@@ -232,8 +232,9 @@ class Session:
         site, groups = self.site, [self._own_default_group]
         for channel in self._channels():
             # Somebody else's communicator is aborted only if one of our calls may be stuck in it.
-            may_be_stuck = channel.gpu is not None and channel.gpu.may_be_busy
-            if channel.process_group and (isinstance(channel.process_group, OwnedGroup) or may_be_stuck):
+            if isinstance(channel.process_group, OwnedGroup) or (
+                channel.process_group and not site.is_attached and channel.gpu and channel.gpu.may_be_busy
+            ):
                 groups.append(channel.process_group.peek())
         if site.is_attached and site.default_group != "none":
             groups += _compat.registered_groups()
@@ -244,11 +245,17 @@ class Session:
         self._former_groups.update(groups)
         ABORTED.update(dict.fromkeys(self._former_groups, cause.message))
         aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
-        aborts += [functools.partial(abort_group, group) for group in groups]
+        aborts += [functools.partial(self._abort_group, group) for group in groups]
         self.job.are_groups_aborted = abort_at_once(aborts, Deadline(self.settings.teardown_timeout))
         self.settlement.note_abort()
         del groups, aborts
         run_steps(self.settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
+
+    def _abort_group(self, group: ProcessGroup) -> None:
+        if _compat.backend_name(group) == "nccl":
+            # It may end a peer's call as if that had succeeded, and only the store can tell the peer otherwise.
+            self.job.await_publication(self.settings.teardown_timeout / 2)
+        abort_group(group)
 
     def _leave(self, deadline: Deadline, last_words: str, is_done: bool, exiting: bool) -> None:
         job = self.job

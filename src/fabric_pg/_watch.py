@@ -70,6 +70,6 @@ class Watch:
             self._stop_signals.discard(signal.SIGINT)
             self._undo.callback(interruption.close)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and signal.SIGTERM not in self._stop_signals:
-            duties.append(termination := Termination(job, seconds))
+            duties.append(termination := Termination(job, seconds, last_resort.exit_if_stuck))
             self._undo.callback(termination.close, keep_grace=site.is_attached)
         return duties

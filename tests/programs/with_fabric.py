@@ -45,6 +45,9 @@ def work(fabric, ending):
     if ending == "raise-late" and rank == 1:
         time.sleep(3)
         raise KeyError("no such batch")
+    if ending in ("kill-late", "freeze-late") and rank == 1:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL if ending == "kill-late" else signal.SIGSTOP)
     if ending == "late" and rank == 1:
         time.sleep(4)
         say(f"rank 1 made {collective.groups.create('own', [1])}")
@@ -57,11 +60,13 @@ def work(fabric, ending):
 if __name__ == "__main__":
     strategy, ending = sys.argv[1:]
     atexit.register(say, f"the user's exit hook ran on rank {os.environ.get('LOCAL_RANK', 0)}")
-    limits = {"kill": {"teardown_timeout": 30}, "freeze": {"heartbeat_timeout": 3}}.get(ending, {})
+    limits = {"kill": {"teardown_timeout": 30}, "freeze": {"heartbeat_timeout": 3}}.get(
+        ending.removesuffix("-late"), {}
+    )
     plugin = TorchCollective(mesh={"dp": -1}, on_abort=note_abort, **{"teardown_timeout": 2, **limits})
     if "LT_CLI_USED" in os.environ:
         work(L.Fabric(plugins=[plugin]), ending)
-    elif strategy == "ddp":
+    elif strategy == "ddp" and ending != "kill-late":
         fabric = L.Fabric(accelerator="cpu", devices=2, plugins=[plugin])
         fabric.launch()
         work(fabric, ending)

@@ -47,7 +47,7 @@ class _PatientRound:
 
     def _end_children(self) -> None:
         """A frozen or hanging child would outlive a failed job, and keep its GPU."""
-        if (job := self._collective._job()) is not None and job.failure is not None:
+        if (job := self._collective._job()) is not None and (job.failure or job.later_failure):
             Deadline(self._grace).poll_until(lambda: all(child.poll() is not None for child in self._children))
             for child in self._children:
                 child.kill()

@@ -7,6 +7,7 @@ import torch
 
 from fabric_pg._attach.hook import Hook
 from fabric_pg._control.job import Job
+from fabric_pg._control.signals import ARRIVALS
 from fabric_pg._control.symptoms import cause_behind
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._threads import Task
@@ -25,6 +26,7 @@ class Guard(Hook):
             if getattr(self._owner, "interrupted", False) and (handling := sys.exc_info()[1]) is not None:
                 return self._while_unwinding(job, handling, *args, **kwargs)
             job.raise_if_failed()
+        ARRIVALS.reclaim()
         try:
             result = self._call(*args, **kwargs)
             # An aborted NCCL call ends as if it had succeeded.
@@ -66,7 +68,7 @@ class DataGuard(Guard):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         job = self._collective._job()
         assert job is not None
-        if job.size == 1 or self._target.root_device.type != "cpu" or not _may_be_cut(args[0] if args else None):
+        if job.size == 1 or self._target.root_device.type != "cpu" or not self._may_be_cut(args[0] if args else None):
             return self._original(*args, **kwargs)
         is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
@@ -76,21 +78,27 @@ class DataGuard(Guard):
 
         task = Task("lightning-call", call)
         try:
+            job.program.has_lent_a_call = True
             await_transfer(job, task)
         except BaseException as error:
             job.fail_with(error)
             raise
+        finally:
+            job.program.has_lent_a_call = False
         return task.result()
 
-
-def _may_be_cut(data: Any) -> bool:
-    if isinstance(data, torch.Tensor):
-        # Autograd orders a backward pass by numbers that each thread counts for itself.
-        return data.nbytes > _ONE_PACKET and not (data.requires_grad and torch.is_grad_enabled())
-    return not isinstance(data, int | float | str | None)
+    def _may_be_cut(self, data: Any) -> bool:
+        if isinstance(data, torch.Tensor):
+            # Autograd orders a backward pass by numbers that each thread counts for itself.
+            return data.nbytes > _ONE_PACKET and not (data.requires_grad and torch.is_grad_enabled())
+        return not isinstance(data, int | float)
 
 
 class BroadcastGuard(DataGuard):
+    def _may_be_cut(self, data: Any) -> bool:
+        """A receiver's argument says nothing of what will come."""
+        return True
+
     def _while_unwinding(self, job: Job, handling: BaseException, obj: Any, src: int = 0) -> Any:
         if src != job.rank:
             raise handling

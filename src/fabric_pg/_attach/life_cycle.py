@@ -13,7 +13,7 @@ from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
 from fabric_pg._attach.reporting import report
 from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
-from fabric_pg._attach.trainer_signals import attach_to_signals
+from fabric_pg._attach.trainer_signals import attach_to_signals, end_worker_on_sigterm
 from fabric_pg._control.process_exit import is_failure
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED
@@ -105,6 +105,7 @@ class _Run(Hook):
         try:
             return self._original(*args, **kwargs)
         except BaseException as error:
+            end_worker_on_sigterm(collective, trainer, error)
             # The Tuner ends its trial runs with an exception.
             if is_failure(error) and type(error).__name__ != "_TunerExitException":
                 # A Trainer ignores a second Ctrl+C during its hooks, and only an open job can change that.

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.reporting import report
 from fabric_pg._control.signals import has_only_our_handlers
 
 log = logging.getLogger("fabric_pg")
@@ -28,6 +29,19 @@ def attach_to_signals(collective: Attachable, trainer: Any) -> None:
     for hook, target, name in hooks:
         if hasattr(target, name):
             setattr(target, name, hook(stop, target, name))
+
+
+def end_worker_on_sigterm(collective: Attachable, trainer: Any, error: BaseException) -> None:
+    """A spawned or forked worker would run no hook and exit with 0, and its parent would wait for a result for ever."""
+    is_worker = hasattr(trainer.strategy.launcher, "_collect_rank_zero_results")
+    if is_worker and type(error).__name__ == "SIGTERMException":
+        sys.modules[f"{_package_of(trainer)}.trainer.call"]._interrupt(trainer, error)
+        report(collective, None, close=True)
+        raise SystemExit(128 + signal.SIGTERM) from error
+
+
+def _package_of(trainer: Any) -> str:
+    return type(trainer._signal_connector).__module__.partition(".trainer.")[0]
 
 
 class _Stop:
@@ -50,12 +64,13 @@ class _Stop:
             return
         # A program that made SIGTERM a stop signal gets one step to see `agree_to_stop()` and set `should_stop`.
         is_stop_signal = session is not None and signal.SIGTERM in session.settings.stop_signals
-        if is_stop_signal and (trainer.should_stop or (may_put_off and not self._is_put_off)):
+        # `min_epochs` and `min_steps` overrule `should_stop`.
+        will_stop = trainer.should_stop and trainer.fit_loop._can_stop_early
+        if is_stop_signal and (will_stop or (may_put_off and not self._is_put_off)):
             self._is_put_off = True
             return
         trainer._signal_connector.received_sigterm = True
-        package = type(trainer._signal_connector).__module__.partition(".trainer.")[0]
-        raise sys.modules[f"{package}.utilities.exceptions"].SIGTERMException
+        raise sys.modules[f"{_package_of(trainer)}.utilities.exceptions"].SIGTERMException
 
 
 class _SignalHook(Hook):

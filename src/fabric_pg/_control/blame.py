@@ -32,6 +32,14 @@ def blocked_by(rank: int, reports: Reports) -> dict[int, WaitReport]:
     return {peer: wait for wait in waits if wait["blocking"] for peer in awaited(rank, wait, reports)}
 
 
+def for_silence(ranks: Sequence[int], seconds: float, roster: Roster) -> Cause:
+    message = (
+        f"{roster.describe(ranks)} froze or was cut off: no heartbeat for {seconds:g} s. "
+        "For a debugger that stops all threads, set `heartbeat_timeout=None`."
+    )
+    return Cause(PeerFailedError, message, tuple(ranks))
+
+
 def for_departure(rank: int, wait: WaitReport, reports: Reports, roster: Roster) -> Cause | None:
     """Blame the awaited peers that have left the job, if any have."""
     late = awaited(rank, wait, reports)

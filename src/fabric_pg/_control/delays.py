@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from fabric_pg._control.blame import Reports, awaited, blocked_by, place
+from fabric_pg._control.blame import Reports, awaited, blocked_by, for_disagreement, place
 from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.ledger import WaitReport
 from fabric_pg._control.roster import Roster
@@ -15,19 +15,22 @@ _MOST_LINES = 20
 class Delay(NamedTuple):
     text: str
     culprits: tuple[int, ...]
-    is_circle: bool = False
+    # Whether more time would not help.
+    is_hopeless: bool = False
 
 
 def for_timeout(rank: int, wait: WaitReport, seconds: float, reports: Reports, roster: Roster) -> Cause:
     delay = explain(rank, wait, reports, roster, verb="never arrived")
     message = f"{place(wait)} timed out after {seconds:g} s on rank {rank}\n{delay.text}"
-    if not delay.is_circle:
+    if not delay.is_hopeless:
         message += "\nIf that much time is expected, raise `timeout`."
     return Cause(CollectiveTimeoutError, message, delay.culprits, wait["group"], wait["op"])
 
 
 def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb: str = "still to arrive") -> Delay:
     """Follow who waits for whom, and blame those who wait for nobody."""
+    if crossed := _crossed_calls(wait, reports):
+        return crossed
     late = awaited(rank, wait, reports)
     if not late:
         return Delay("All members have arrived, but the data has not. Is the network slow or broken?", ())
@@ -50,7 +53,29 @@ def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb:
         return Delay("\n".join(lines), tuple(culprits))
     circle = " -> ".join(map(str, _one_circle(rank, waits_for)))
     lines.append(f"They wait for each other in a circle: {circle}. Make these calls in one order on all ranks.")
-    return Delay("\n".join(lines), _without_bystanders(waits_for), is_circle=True)
+    return Delay("\n".join(lines), _without_bystanders(waits_for), is_hopeless=True)
+
+
+def _crossed_calls(wait: WaitReport, reports: Reports) -> Delay | None:
+    """Nothing checks torch's own calls beforehand, but the ranks' records show where they have parted."""
+    key = wait["key"]
+    known = {peer: reports[peer] for peer in wait["peers"] if peer in reports and key in reports[peer]["history"]}
+    numbers = {it["number"] or 0 for report in known.values() for it in report["waits"] if it["key"] == key}
+    for number in sorted(numbers):
+        names = {
+            peer: name
+            for peer, report in known.items()
+            if 0 <= (back := report["entered"][key] - number) < len(report["history"][key])
+            and (name := report["history"][key][-1 - back])
+        }
+        if len(set(names.values())) > 1:
+            lines = {peer: known[peer]["line"] for peer in names}
+            title = f"The ranks are in different calls of torch's, as its call {number}:"
+            cause = for_disagreement(
+                title, names, "Is one under a condition that differs between ranks?", sources=lines
+            )
+            return Delay(cause.message, cause.ranks, is_hopeless=True)
+    return None
 
 
 def _in_same_call(wait: WaitReport, reports: Reports) -> list[int]:

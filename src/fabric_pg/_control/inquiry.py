@@ -136,6 +136,8 @@ class Inquiries:
         self._departures_seen = seen
         own = [describe(wait) for wait in job.ledger.pending() if wait.call.number]
         for call in own or [call.wait for call in job.torch_calls.read() if not call.is_finished]:
+            if not self._is_first_to_ask(call, f"departure-{seen[1]}"):
+                continue
             reports = job.ask(functools.partial(_last_reports, call["peers"], "left" if own else "is_done"))
             if cause := blame.for_departure(job.rank, call, reports, job.roster):
                 job.fail_and_raise(cause)

@@ -1,6 +1,8 @@
 """Ctrl+C in the waits that are not ours, and the second Ctrl+C."""
 
+import math
 import signal
+import time
 from collections.abc import Callable
 
 from fabric_pg._control.cause import Cause
@@ -10,6 +12,8 @@ from fabric_pg._control.signals import ARRIVALS, Handler, set_native_handler
 from fabric_pg._errors import PeerFailedError
 
 _UNHANDLED_SECONDS = 0.1
+# A Ctrl+C that a healthy job has outlived for this long was caught, and the next is a first one again.
+_CAUGHT_SECONDS = 10.0
 
 
 class Interruption:
@@ -20,6 +24,7 @@ class Interruption:
         self._job = job
         self._request_stop = request_stop
         self._was_handled = False
+        self._handled_at = math.inf
         self._handled = self._arrived()
         self._unhandled_since: float | None = None
         self._is_armed = False
@@ -37,6 +42,8 @@ class Interruption:
         is_deaf = self._unhandled_since is not None and now - self._unhandled_since >= _UNHANDLED_SECONDS
         if is_deaf and job.failure is None and self._request_stop is None:
             self._free_the_program()
+        if job.failure is None and self._request_stop is None and time.monotonic() > self._handled_at + _CAUGHT_SECONDS:
+            self._was_handled = False
         is_ending = self._was_handled and (job.failure is not None or self._request_stop is not None)
         if (is_deaf or is_ending) and not is_interactive():
             self._arm()
@@ -53,6 +60,7 @@ class Interruption:
         return ARRIVALS.counts()[signal.SIGINT]
 
     def _handle(self) -> None:
+        self._handled_at = time.monotonic()
         is_first, self._was_handled, self._handled = not self._was_handled, True, self._arrived()
         if self._request_stop is None or not is_first:
             raise KeyboardInterrupt

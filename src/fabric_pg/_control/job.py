@@ -1,6 +1,7 @@
 """One rank's view of the job: its peers, its progress, and the first failure."""
 
 import logging
+import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from fabric_pg._control.program import Program
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.torch_calls import TorchCalls
 from fabric_pg._errors import AbortedError, CollectiveError, GroupClosedError, PeerFailedError
-from fabric_pg._threads import Deadline, Task
+from fabric_pg._threads import Deadline, Outcome, Task
 
 T = TypeVar("T")
 
@@ -55,11 +56,21 @@ class Job:
         self.failure: Cause | None = None
         # Whether the failure has reached this rank's program.
         self.is_reported = False
+        # A failure that the store's host has learnt of after its own orderly end.
+        self.later_failure: Cause | None = None
         self.are_groups_aborted = False
+        self._publication: Outcome[Cause | None] | None = None
+        self._pid = os.getpid()
         self._abort: Callable[[Cause], None] | None = abort
         self._aborting: Task[None] | None = None
         self._lock = threading.RLock()
-        self.line = None if store is None else Line(lambda: Board.of_next_job(store, rank), self.lose_store)
+        self.line: Line | None = None
+        if store is not None:
+            self.line = Line(lambda: Board.of_next_job(store, rank), self.lose_store, self.fail_with)
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("A process forked from a rank, such as a DataLoader worker, cannot use its groups.")
 
     def raise_if_failed(self) -> None:
         if self.failure is not None:
@@ -86,7 +97,8 @@ class Job:
         report["line"] = self.program.line()
         for call in self.torch_calls.read():
             report["entered"][call.wait["key"]] = call.entered
-            if not call.is_finished:
+            report["history"][call.wait["key"]] = call.history
+            if not call.is_finished or self.program.is_cut_off:
                 report["waits"].append(call.wait)
         return report
 
@@ -121,11 +133,15 @@ class Job:
         The cause is published before any socket closes, so that peers blame the right rank.
         """
         if self.failure is None and self.line is not None and self._abort is not None:
-            first = self.line.submit(lambda board: board.publish(cause))
+            first = self._publication = self.line.submit(lambda board: board.publish(cause))
             if first.poll(patience):
                 cause = first.result() or cause
         self.accept(cause)
         return self.failure or cause
+
+    def await_publication(self, seconds: float) -> None:
+        if self._publication is not None:
+            self._publication.poll(seconds)
 
     def fail_and_raise(self, cause: Cause) -> NoReturn:
         raise self.fail(cause).error() from None
@@ -137,6 +153,8 @@ class Job:
             self.fail(Cause(PeerFailedError, message, (self.rank,)))
 
     def abort(self, reason: str) -> None:
+        # A child shares the rank's sockets, and would break them behind its back.
+        self.require_own_process()
         message = f"{self.roster.describe([self.rank])} aborted the job{': ' * bool(reason)}{reason}"
         # A blocked call must be free within a quarter of a second, even if the store is slow.
         self.fail(Cause(AbortedError, message, (self.rank,)), patience=0.15)

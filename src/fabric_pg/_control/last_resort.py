@@ -31,8 +31,11 @@ class LastResort:
             self._position, self._since = position, now
         elif now - self._since >= self._seconds:
             self._since = now
-            if self._is_in_a_collective():
-                self._exit()
+            self.exit_if_stuck()
+
+    def exit_if_stuck(self) -> None:
+        if self._is_in_a_collective():
+            self._exit()
 
     def close(self) -> None:
         self._position = None

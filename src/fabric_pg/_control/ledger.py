@@ -66,6 +66,8 @@ class Report(TypedDict):
     last_words: str
     entered: dict[str, int]
     waits: list[WaitReport]
+    # By key, the names of the last of torch's own calls, up to the one entered.
+    history: dict[str, list[str]]
 
 
 class Ledger:
@@ -88,7 +90,8 @@ class Ledger:
         self._entered.pop(key, None)
 
     def is_pending(self, wait: Wait) -> bool:
-        if wait.has_ended():
+        # Asking the GPU needlessly could spoil the capture of a CUDA graph.
+        if wait in self._waits and wait.has_ended():
             self.end(wait)
         return wait in self._waits
 
@@ -101,7 +104,9 @@ class Ledger:
 
     def report(self, answers: int) -> Report:
         waits, entered = [describe(wait) for wait in self.pending()], dict(self._entered)
-        return Report(answers=answers, left=False, is_done=False, line="", last_words="", entered=entered, waits=waits)
+        return Report(
+            answers=answers, left=False, is_done=False, line="", last_words="", entered=entered, waits=waits, history={}
+        )
 
 
 def describe(wait: Wait) -> WaitReport:

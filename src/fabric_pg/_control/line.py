@@ -13,13 +13,16 @@ T = TypeVar("T")
 
 
 class Line:
-    """Runs requests in order. After the first error it calls `on_lost`, and every result is None."""
+    """Runs requests in order. After the store's first error it calls `on_lost`, and every result is None."""
 
-    def __init__(self, connect: Callable[[], Board], on_lost: Callable[[str], None]) -> None:
+    def __init__(
+        self, connect: Callable[[], Board], on_lost: Callable[[str], None], on_own_error: Callable[[Exception], None]
+    ) -> None:
         self._connect: Callable[[], Board] | None = connect
         self._board: Board | None = None
         self._has_hung_up = False
         self._on_lost = on_lost
+        self._on_own_error = on_own_error
         # Unlike `Queue`, safe to use from a signal handler.
         self._requests: queue.SimpleQueue[Outcome[Any] | None] = queue.SimpleQueue()
         self._routine: tuple[Callable[[Board], None], float] | None = None
@@ -73,7 +76,9 @@ class Line:
                 self._board = connect()
             board = self._board
             return None if board is None or self._has_hung_up else request(board)
-        except Exception as error:
+        except (RuntimeError, OSError) as error:
             self._board = None
             self._on_lost(str(error).partition("\n")[0])
-            return None
+        except Exception as error:
+            self._on_own_error(error)
+        return None

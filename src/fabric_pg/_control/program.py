@@ -26,6 +26,10 @@ class Program:
     def __init__(self) -> None:
         self._thread = threading.current_thread()
         self.is_main = self._thread is threading.main_thread()
+        # Whether it waits for one of torch's calls that a spare thread makes for it.
+        self.has_lent_a_call = False
+        # Whether one of torch's calls has failed under it. The recorder lists that as finished.
+        self.is_cut_off = False
 
     def position(self) -> Position | None:
         frame = self._frame()
@@ -46,8 +50,8 @@ class Program:
 
     def may_await_work(self) -> bool:
         """Whether it is in a backward pass, or at a line that looks like the wait for an asynchronous call."""
-        if (frame := self._frame()) is None:
-            return False
+        if self.has_lent_a_call or (frame := self._frame()) is None:
+            return self.has_lent_a_call
         if any(it.f_code.co_filename.endswith(_compat.FILE_OF_BACKWARD) for it, _ in traceback.walk_stack(frame)):
             return True
         return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)

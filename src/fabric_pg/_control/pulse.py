@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Callable
 
+from fabric_pg._control import blame
 from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
-from fabric_pg._errors import PeerFailedError
 
 _TICKS_PER_BEAT = 5
 _BEATS_PER_TIMEOUT = 10
@@ -41,8 +41,13 @@ class Pulse:
 
     def check_store(self) -> None:
         """For another thread than the store's, which never returns from a frozen host."""
+        job = self._job
         if self._is_too_long_since(self._visited_at):
-            self._job.lose_store(f"no answer for {self._timeout:g} s")
+            job.lose_store(f"no answer for {self._timeout:g} s")
+        # The host's forked children, such as DataLoader workers, keep its sockets open after its death.
+        is_late = self._clock() - self._visited_at > 2 * self.interval
+        if is_late and job.store_host is not None and job.roster.ended([job.store_host]):
+            job.lose_store("its process is gone")
 
     def visit(self, board: Board) -> None:
         job = self._job
@@ -89,11 +94,7 @@ class Pulse:
         elif beat != last_beat:
             self._last_heard = (beat, self._clock())
         elif self._is_too_long_since(heard_at):
-            message = (
-                f"{self._job.roster.describe([successor])} froze or was cut off: no heartbeat for "
-                f"{self._timeout:g} s. For a debugger that stops all threads, set `heartbeat_timeout=None`."
-            )
-            return Cause(PeerFailedError, message, (successor,))
+            return blame.for_silence([successor], self._timeout, self._job.roster)
         return None
 
     def _is_too_long_since(self, moment: float) -> bool:

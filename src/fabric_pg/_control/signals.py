@@ -81,6 +81,15 @@ class Arrivals:
                     end.setblocking(False)
                 self._previous = signal.set_wakeup_fd(self._sockets[1].fileno(), warn_on_full_buffer=False)
 
+    def reclaim(self) -> None:
+        """An asyncio loop that has handled signals leaves the process without any wake-up descriptor."""
+        if self._sockets is not None and threading.current_thread() is threading.main_thread():
+            own = self._sockets[1].fileno()
+            if (current := signal.set_wakeup_fd(own, warn_on_full_buffer=False)) == -1:
+                self._previous = -1
+            elif current != own:
+                signal.set_wakeup_fd(current)
+
     def close(self) -> None:
         with self._lock:
             self._users -= 1

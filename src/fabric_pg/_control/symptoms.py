@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from fabric_pg._control import blame, delays
+from fabric_pg._control import delays
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
@@ -39,12 +39,13 @@ def fail_because_of(job: Job, error: BaseException) -> CollectiveError | None:
 
 def explain_torch_error(job: Job, op: str, detail: str) -> NoReturn:
     """Raise the job's cause."""
+    job.program.is_cut_off = True
     job.raise_if_failed()
     if not _TIMEOUT.search(detail):
         explain_broken_connection(job, Wait("world", "", Call(op), tuple(range(job.size)), 0), detail)
     reports = full_roll_call(job)
     for call in job.torch_calls.read():
-        if blame.awaited(job.rank, call.wait, reports):
-            job.fail_and_raise(delays.for_timeout(job.rank, call.wait, call.timeout, reports, job.roster))
+        if (cause := delays.for_timeout(job.rank, call.wait, call.timeout, reports, job.roster)).ranks:
+            job.fail_and_raise(cause)
     message = f"{op} timed out on rank {job.rank}, and no rank is behind in a collective call: {detail.splitlines()[0]}"
     job.fail_and_raise(Cause(CollectiveTimeoutError, message, op=op))

@@ -7,6 +7,7 @@ have raised the cause or run a `finally` block.
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
@@ -20,8 +21,9 @@ _LOOK_SECONDS = 1.0
 class Termination:
     """A duty of the monitor. The process still ends: at once in a healthy job, and after `grace` in a failed one."""
 
-    def __init__(self, job: Job, grace: float) -> None:
+    def __init__(self, job: Job, grace: float, last_resort: Callable[[], None]) -> None:
         self._job = job
+        self._last_resort = last_resort
         self._grace = grace
         self._after_close: Deadline | None = None
         self._seen = ARRIVALS.counts()[signal.SIGTERM]
@@ -55,4 +57,6 @@ class Termination:
             job.fail(Cause(PeerFailedError, message, (job.rank,)))
         else:
             time.sleep((self._after_close or Deadline(self._grace)).remaining)
+            # It counts from a little later, and a stuck rank must not die without a word.
+            self._last_resort()
         die_of(signal.SIGTERM)

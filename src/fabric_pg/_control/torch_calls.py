@@ -4,6 +4,7 @@ torch's flight recorder sees them. Its summary costs microseconds and its entrie
 entries are read only for an inquiry.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,12 +18,16 @@ from fabric_pg._control.ledger import WaitReport
 from fabric_pg._control.program import Program
 from fabric_pg._transports.process_groups import common_name
 
+# More than DDP has buckets in flight.
+_HISTORY = 128
+
 
 class TorchCall(NamedTuple):
     wait: WaitReport
     is_finished: bool
     # The number of the last call that this rank has entered in the same group.
     entered: int
+    history: list[str]
     timeout: float
     age: float
 
@@ -42,9 +47,14 @@ class TorchCalls:
             name, backend = entry["process_group"][0], entry["profiling_name"].partition(":")[0]
             if name in groups and not entry["is_p2p"] and entry["time_created_ns"] >= self._since:
                 entries.setdefault((name, backend), []).append(entry)
-        chosen = [(next((it for it in calls if not it["retired"]), calls[-1]), calls[-1]) for calls in entries.values()]
+        chosen = [(next((it for it in calls if not it["retired"]), calls[-1]), calls) for calls in entries.values()]
         chosen.sort(key=lambda pair: (pair[0]["retired"], pair[0]["time_created_ns"]))
-        return [self._describe(groups[entry["process_group"][0]], entry, last) for entry, last in chosen]
+        described = []
+        for entry, calls in chosen:
+            # The program may destroy a group at any moment.
+            with contextlib.suppress(KeyError):
+                described.append(self._describe(groups[entry["process_group"][0]], entry, calls))
+        return described
 
     def hold_the_program(self) -> bool:
         """Whether the program's thread, if it stands still, does so for one of these calls."""
@@ -53,7 +63,7 @@ class TorchCalls:
     def nccl_backends(self) -> list[Backend]:
         return [it for group in self._groups() for it in _compat.backends_of(group) if _compat.is_nccl(it)]
 
-    def _describe(self, group: ProcessGroup, entry: dict[str, Any], last: dict[str, Any]) -> TorchCall:
+    def _describe(self, group: ProcessGroup, entry: dict[str, Any], calls: list[dict[str, Any]]) -> TorchCall:
         backend, _, op = entry["profiling_name"].partition(":")
         program, age = self._program, (time.time_ns() - entry["time_created_ns"]) / 1e9
         wait = WaitReport(
@@ -68,7 +78,11 @@ class TorchCalls:
             blocking=backend == "nccl" or program.is_in_torch_distributed() or program.may_await_work(),
             takes_any=False,
         )
-        return TorchCall(wait, entry["retired"], last["collective_seq_id"], entry["timeout_ms"] / 1000, age)
+        wait["blocking"] |= program.is_cut_off
+        entered = calls[-1]["collective_seq_id"]
+        names = {it["collective_seq_id"]: it["profiling_name"].partition(":")[2] for it in calls[-_HISTORY:]}
+        history = [names.get(number, "") for number in range(max(entered - _HISTORY, 0) + 1, entered + 1)]
+        return TorchCall(wait, entry["retired"], entered, history, entry["timeout_ms"] / 1000, age)
 
 
 def _title(group: ProcessGroup) -> str:

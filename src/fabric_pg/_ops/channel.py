@@ -1,6 +1,5 @@
 """An open group on this rank: the one door through which its calls go."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -40,7 +39,6 @@ class Channel:
     is_adopted: bool = False
     is_closed: bool = False
     tally: Tally = field(default_factory=Tally)
-    _pid: int = field(default_factory=os.getpid)
 
     def device_for(self, tensors: Sequence[Tensor]) -> torch.device:
         """Where the call's buffers belong. What NCCL does not carry goes through the CPU."""
@@ -118,5 +116,4 @@ class Channel:
             )
         if self.is_adopted:
             self.process_group.get()
-        if os.getpid() != self._pid:
-            raise RuntimeError("A process forked from a rank, such as a DataLoader worker, cannot use its groups.")
+        self.job.require_own_process()

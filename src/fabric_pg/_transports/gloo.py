@@ -75,7 +75,8 @@ class GlooTransport:
         envelopes, is_checked = self._envelopes, self._is_checked
         if not is_checked and request.kind in ("all_reduce", "barrier") and request.nbytes <= envelopes.capacity:
             # Envelopes are faster than Gloo's ring, and in these two calls all members know alike that the data fits.
-            call, is_checked = Call(request.kind, (f"{request.nbytes} bytes",), number=call.number), True
+            call = Call(request.kind, (f"{request.nbytes} bytes",), number=call.number, source=call.source)
+            is_checked = True
         if is_checked:
             answer = functools.partial(envelopes.answer, request)
             verdict = envelopes.accept(
