@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import Resources
+from hosts import Cluster, why_no_cluster
 from hypothesis import HealthCheck, settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -22,6 +23,14 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nccl") and not (dist.is_nccl_available() and torch.cuda.device_count()):
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    if reason := why_no_cluster():
+        pytest.skip(reason)
+    with Cluster(tmp_path) as hosts:
+        yield hosts
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -145,13 +146,14 @@ def isolated(test):
     return in_own_process
 
 
-def python(*arguments, cwd, timeout=200, **environment):
-    """Run a program to its end. Whatever it has started ends with it."""
+def python(*arguments, cwd, timeout=200, prepare=None, **environment):
+    """Run a program to its end. Whatever it has started ends with it. `prepare` runs in the child, before it."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port()), **environment}
-    with (Path(cwd) / "output.txt").open("w+") as output:
+    environment = {name: value for name, value in environment.items() if value is not None}
+    with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(
-            command, cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True
+            command, cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True, preexec_fn=prepare
         )
         try:
             process.wait(timeout)

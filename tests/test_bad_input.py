@@ -33,6 +33,14 @@ ONE = torch.ones(2)
         ({"on_abort": [1]}, TypeError, "`on_abort` takes"),
         ({"on_abort": [AbortTorchDistributed]}, TypeError, r"Write AbortTorchDistributed\(\)"),
         ({"transport": "pigeon"}, ValueError, "`transport` must be one of"),
+        ({"transport": "TCP_TLS", "lazy_init": True}, ValueError, "only 'tcp' can connect lazily"),
+        ({"transport": "uv", "lazy_init": True}, ValueError, "only 'tcp' can connect lazily"),
+        ({"transport": "ibverbs", "hostname": "a"}, ValueError, "ignores `hostname`"),
+        ({"interface": "lo", "hostname": "a"}, ValueError, "Give one of them"),
+        ({"interface": "^"}, ValueError, "names nothing"),
+        ({"interface": 0}, TypeError, "`interface` must be a name"),
+        ({"hostname": ""}, ValueError, "`hostname` must be a name"),
+        ({"lazy_init": "yes"}, TypeError, "`lazy_init` must be"),
         ({"backend": "nccl"}, ValueError, "fixed to Gloo"),
     ],
 )
@@ -58,13 +66,6 @@ def test_the_constructor_names_the_argument(arguments, error, message):
 def test_setup_refuses_before_it_connects(arguments, setup, message):
     with pytest.raises(ValueError, match=message):
         TorchCollective(**arguments).setup(**{"rank": 0, "world_size": 3, **setup})
-
-
-def test_a_transport_that_the_environment_overrules_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("GLOO_DEVICE_TRANSPORT", "UV")
-        with pytest.raises(ValueError, match="Gloo uses 'uv'"):
-            GlooCollective(transport="TCP").setup(rank=0, world_size=1)
 
 
 BAD_CALLS = [

@@ -4,6 +4,7 @@ from harness import on_ranks
 
 TRANSPORTS = {
     "default": {},
+    "tcp-lazy": {"transport": "tcp", "lazy_init": True},
     "tcp-unchecked": {"transport": "tcp", "check": False},
     "threads": {"threads": True},
 }

@@ -1,14 +1,16 @@
 """The path of NCCL calls, with Gloo in place of the GPU: the same c10d calls, checks and waiting, on CPU tensors."""
 
+import os
 import time
 import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op
 from harness import endings_of, error_of, on_ranks, stay_away
 
-from fabric_pg import CollectiveTimeoutError, MismatchError
+from fabric_pg import CollectiveTimeoutError, MismatchError, TorchCollective, _compat, _connector
 from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._transports.nccl import NcclTransport, StreamTransfer
 
@@ -22,6 +24,18 @@ def stand_in(collective, check="auto", blocks=True):
     if not blocks:
         StreamTransfer.order_stream = lambda transfer: None
     return channel
+
+
+def pretend_to_have_nccl(**arguments):
+    """Open an NCCL job from the launcher's variables. Like the real ones, its communicators connect to nobody yet."""
+
+    def new_backend(*_):
+        os.environ.pop("GLOO_DEVICE_TRANSPORT", None)
+        return _compat.new_gloo_backend(dist.HashStore(), 0, 1, [_compat.new_gloo_device("127.0.0.1")], 60)
+
+    _connector.has_nccl, _compat.new_nccl_backend = lambda: True, new_backend
+    store, rank, size = next(dist.rendezvous("env://"))
+    return TorchCollective(**arguments).setup(store=store, rank=rank, world_size=size, backend="nccl")
 
 
 @pytest.mark.parametrize("check", ["auto", True, False])

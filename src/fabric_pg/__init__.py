@@ -1,5 +1,11 @@
 """Named process groups, checked collectives and real aborts for Lightning Fabric and Trainer."""
 
+# ruff: noqa: E402
+from fabric_pg._cli import answer_early as _answer_early
+
+# Importing torch takes seconds, which `fabric-pg --help` should not.
+_answer_early()
+
 import torch as _torch
 
 from fabric_pg._attach import accept_in_cli as _accept_in_cli

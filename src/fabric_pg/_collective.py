@@ -17,9 +17,11 @@ from typing_extensions import Self
 
 from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_optional_seconds, as_ranks
-from fabric_pg._compat import not_compiled
+from fabric_pg._compat import GlooRequest, not_compiled
 from fabric_pg._control.abort import Abort, AbortState
 from fabric_pg._group import FORMAT_VERSION, Group, require_known_format
+from fabric_pg._network import transports
+from fabric_pg._network.options import NetworkOptions
 from fabric_pg._operations import Operations
 from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
@@ -30,7 +32,6 @@ from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
 from fabric_pg._status import Status, snapshot
 from fabric_pg._threads import Deadline
-from fabric_pg._transports.gloo_device import as_transport
 from fabric_pg._transports.process_groups import ABORTED
 
 _CREATED = "create_group"
@@ -288,11 +289,11 @@ class TorchCollective(Operations, _attach.Attachable):
         if self._session is None and (self._sole_device is not None or self._would_borrow()):
             self.setup()
 
-    def _open(self, site: Site) -> None:
+    def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
         self._own_group = WORLD
         self._session = Session(self._settings, self._scope, site)
         try:
-            self._session.open()
+            begin(self._session)
         except BaseException:
             if self._scope.state is State.NEW:
                 self._session = None
@@ -300,6 +301,13 @@ class TorchCollective(Operations, _attach.Attachable):
 
     def _attach(self, sole_device: torch.device | None) -> None:
         self._is_attached, self._sole_device, self._scope.origin = True, sole_device, None
+
+    def _open_early(self, device: torch.device, request: GlooRequest) -> bool:
+        if dist.is_initialized() or self._is_open():
+            return False
+        site = _site.ahead_of_default_group(request, self._settings.timeout, device)
+        self._open(site, lambda session: session.open_early(request))
+        return True
 
     def _open_attached(self, device: torch.device, alone: bool) -> None:
         backend, timeout = self._settings.backend, self._settings.timeout
@@ -349,7 +357,11 @@ class GlooCollective(TorchCollective):
     """A `TorchCollective` that uses Gloo whatever the job's backend. CUDA tensors go through the CPU.
 
     Args:
-        transport: "tcp", or "auto" for whatever Gloo uses in this process.
+        transport: "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``, else the platform.
+        interface: Where to bind: a name, several, or a pattern as in ``NCCL_SOCKET_IFNAME``. Default:
+            ``GLOO_SOCKET_IFNAME``, else the interface that routes to the main address.
+        hostname: A name or address of this host, in place of `interface`.
+        lazy_init: Whether two ranks connect only when they first talk. Default: ``TORCH_GLOO_LAZY_INIT``.
         groups: Global ranks by name, opened at launch.
         mesh: Sizes by axis, row-major; one may be -1.
         backend: Can only be "gloo".
@@ -366,6 +378,9 @@ class GlooCollective(TorchCollective):
         self,
         *,
         transport: str = "auto",
+        interface: str | Sequence[str] | None = None,
+        hostname: str | None = None,
+        lazy_init: bool | None = None,
         groups: Mapping[str, Sequence[int] | Tensor] | None = None,
         mesh: Mapping[str, int] | None = None,
         backend: str | None = None,
@@ -391,4 +406,7 @@ class GlooCollective(TorchCollective):
             check=check,
             on_abort=on_abort,
         )
-        self._settings = replace(self._settings, transport=as_transport(transport))
+        network = NetworkOptions.parse(transport, interface, hostname, lazy_init)
+        if network.transport != "auto":
+            transports.require_built(network.transport, "`transport`")
+        self._settings = replace(self._settings, network=network)

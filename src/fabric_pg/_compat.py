@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import mmap
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 Backend = Any
 GlooDevice = Any
 NativeWork = Any
+
+TORCH_VERSION = str(torch.__version__)
+HAS_LAZY_GLOO = "lazy_init" in _native.ProcessGroupGloo.create_device.__doc__
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
@@ -73,20 +78,84 @@ def options(operation: str, **fields: Any) -> Any:
     return result
 
 
-def new_gloo_device(interface: str | None) -> GlooDevice:
-    # Never lazy: an abort closes connections, and would have to make the missing ones first.
-    if interface is None:
-        return _native.ProcessGroupGloo.create_default_device(lazy_init=False)
-    return _native.ProcessGroupGloo.create_device(interface=interface, lazy_init=False)
+def library_holds(text: bytes) -> bool:
+    """Whether torch's main library has this text in it. True if it cannot be read."""
+    for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"):
+        if path.suffix in (".so", ".dylib", ".dll"):
+            with (
+                contextlib.suppress(OSError),
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                return content.find(text) != -1
+    return True
+
+
+def new_gloo_device(address: str = "", interface: str = "", lazy: bool = False) -> GlooDevice:
+    extra = {"lazy_init": lazy} if HAS_LAZY_GLOO else {}
+    return _native.ProcessGroupGloo.create_device(hostname=address, interface=interface, **extra)
+
+
+def ask_for_impossible_gloo_device() -> str:
+    """The error, which tells the process's transport. If it has none yet, torch now reads its variable."""
+    try:
+        new_gloo_device(interface="no such interface", lazy=True)
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def new_gloo_backend(store: Store, rank: int, size: int, devices: Sequence[GlooDevice], seconds: float) -> Backend:
     """Blocks until all members have connected."""
+    return _native.ProcessGroupGloo(store, rank, size, _gloo_options(devices, seconds))
+
+
+def _gloo_options(devices: Sequence[GlooDevice], seconds: float, **fields: Any) -> Any:
     settings = _native.ProcessGroupGloo._Options()
     settings._devices = list(devices)
     settings._threads = 2 * len(devices)
     settings._timeout = timedelta(seconds=seconds)
-    return _native.ProcessGroupGloo(store, rank, size, settings)
+    for field, value in fields.items():
+        setattr(settings, field, value)
+    return settings
+
+
+class GlooRequest(NamedTuple):
+    """A Gloo backend that torch is about to make on devices of its own choice."""
+
+    # That of the whole process group.
+    store: Store
+    rank: int
+    size: int
+    seconds: float
+    # Blocks until all members have connected.
+    build: Callable[[Sequence[GlooDevice]], None]
+
+
+@contextlib.contextmanager
+def intercepting_gloo(intercept: Callable[[GlooRequest], bool]) -> Iterator[None]:
+    """`intercept` returns whether it has built the backend."""
+    gloo = _native.ProcessGroupGloo
+    stored, original = vars(gloo)["__init__"], gloo.__init__
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        # Only `torch.distributed` itself passes exactly these.
+        if len(args) == 3 and "timeout" in kwargs and isinstance(args[0], dist.PrefixStore):
+            seconds = kwargs["timeout"].total_seconds()
+            fields = {name: value for name, value in kwargs.items() if name != "timeout"}
+
+            def build(devices: Sequence[GlooDevice]) -> None:
+                original(self, *args, _gloo_options(devices, seconds, **fields))
+
+            if intercept(GlooRequest(args[0].underlying_store, args[1], args[2], seconds, build)):
+                return
+        original(self, *args, **kwargs)
+
+    gloo.__init__ = __init__
+    try:
+        yield
+    finally:
+        gloo.__init__ = stored
 
 
 def set_gloo_timeout(backend: Backend, seconds: float) -> None:

@@ -18,10 +18,13 @@ from fabric_pg._compat import Backend, GlooDevice
 from fabric_pg._control import blame
 from fabric_pg._control.abort import REAP_SECONDS
 from fabric_pg._control.board import LEFT, own_connection
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import prepare_to_close
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job, meet, roll_call
+from fabric_pg._network.offers import Binding
+from fabric_pg._network.trial import CONNECT_SECONDS
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
@@ -30,20 +33,16 @@ from fabric_pg._ops.plan import calling_line
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site, has_nccl
 from fabric_pg._threads import Deadline, Task, all_at_once
-from fabric_pg._transports import gloo_device
 from fabric_pg._transports.gloo import GlooTransport
 from fabric_pg._transports.nccl import NcclTransport
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
-from fabric_pg._transports.pieces import LocalTransport
+from fabric_pg._transports.pieces import LocalTransport, MissingTransport
 from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, unique_name
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 T = TypeVar("T")
 
 log = logging.getLogger("fabric_pg")
-
-# Connecting takes milliseconds once all have met. A short group timeout must not cut it off on a busy host.
-_CONNECT_SECONDS = 60.0
 
 
 def require_backend(backend: str) -> None:
@@ -60,16 +59,22 @@ def connect_natively(job: Job, connect: Callable[[], T]) -> T:
     return task.result()
 
 
+def _without_gloo(cause: Cause) -> str:
+    return f"This needs Gloo, and the job was started with NCCL alone, because {cause.message}"
+
+
 class Connector:
     """Each group gets a private Gloo backend for our calls, and a process group for the user's."""
 
-    def __init__(self, job: Job, site: Site, settings: Settings, prefix: str) -> None:
+    def __init__(self, job: Job, site: Site, settings: Settings, prefix: str, binding: Binding | Cause) -> None:
+        """A cause in place of the binding says why an NCCL job has no Gloo."""
         self.job = job
         self.site = site
         self._settings = settings
-        self._is_checked = settings.check is not False
+        self._binding = binding
+        self._check = settings.check if isinstance(binding, Binding) else False
+        self._is_checked = self._check is not False
         self._prefix = prefix
-        self._transport_name = gloo_device.resolve_transport(settings.transport)
         self._times_made: Counter[str] = Counter()
         self._devices: list[GlooDevice] = []
         self._idle_stores: list[Store] = []
@@ -90,9 +95,13 @@ class Connector:
         require_backend(backend)
         job.raise_if_failed()
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
-        channel = Channel(
-            job, members, key, timeout, self._transport_name, backend, is_adopted=bool(borrowed) and name != WORLD
-        )
+        channel = Channel(job, members, key, timeout, "none", backend, is_adopted=bool(borrowed) and name != WORLD)
+        if isinstance(self._binding, Binding):
+            channel.transport_name = self._binding.transport
+        elif members.size > 1:
+            channel.why_not_on_cpu = _without_gloo(self._binding)
+            if backend == "gloo":
+                raise RuntimeError(channel.why_not_on_cpu)
         self._declare(name, ranks)
         if members.index < 0:
             return channel
@@ -101,7 +110,7 @@ class Connector:
         channel.process_group = public
         channel.host = HostCalls(job, members, key, transport, self._is_checked)
         if backend == "nccl" and members.size > 1:
-            channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._settings.check)
+            channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._check)
         self._channels.append(channel)
         return channel
 
@@ -172,10 +181,8 @@ class Connector:
                     title = f"ranks disagree on how to open group {members.name!r}"
                     advice = "Every member must make the same call, with the same `backend`."
                     job.fail_and_raise(blame.for_disagreement(title, notes, advice, group=members.name, op=verb))
-                wait.timeout = wait.waited + max(timeout, _CONNECT_SECONDS)
-                host = connect_natively(
-                    job, lambda: GlooTransport(self._new_gloo(members, f"{key}/calls", timeout), self._is_checked)
-                )
+                wait.timeout = wait.waited + max(timeout, CONNECT_SECONDS)
+                host = connect_natively(job, lambda: self._new_transport(members, key, timeout))
                 connect_natively(job, public.get)
                 return host
         finally:
@@ -206,20 +213,25 @@ class Connector:
 
         return OwnedGroup(make, members.ranks, in_tables=self.site.default_group != "none" or self.site.is_attached)
 
+    def _new_transport(self, members: Members, key: str, timeout: float) -> Transport:
+        if not isinstance(self._binding, Binding):
+            return MissingTransport()
+        return GlooTransport(self._new_gloo(members, f"{key}/calls", timeout), self._is_checked, self._binding.is_lazy)
+
     def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
+        if not isinstance(binding := self._binding, Binding):
+            raise RuntimeError(_without_gloo(binding))
         with self._lock:
-            self._devices = self._devices or gloo_device.open_devices()
+            devices = self._devices or binding.open_devices()
+            # A lazy device shuts down with the first of its backends that ends.
+            self._devices = [] if binding.is_lazy else devices
             # Gloo blocks its store's connection while it connects, so threads that open groups need one each.
             store = self._idle_stores.pop() if self._idle_stores and members.size > 1 else None
         if store is None and members.size > 1:
             assert self.site.store is not None
             store = own_connection(self.site.store)
         backend = _compat.new_gloo_backend(
-            self._prefixed(store, key),
-            members.index,
-            members.size,
-            self._devices,
-            max(timeout, _CONNECT_SECONDS),
+            self._prefixed(store, key), members.index, members.size, devices, max(timeout, CONNECT_SECONDS)
         )
         _compat.set_gloo_timeout(backend, timeout)
         if store is not None:

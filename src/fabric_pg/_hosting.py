@@ -102,11 +102,12 @@ class _Peers:
             published = self._board.publish(found)
         self.failure = published
         if self._after_failure is None and published is not None:
-            # A frozen rank would never say that it knows.
-            for rank in published.ranks if published.kind is PeerFailedError else ():
-                self._heard.pop(rank, None)
             # From then on they need the store only to read the cause.
             self._after_failure = Deadline(min(roll_call_seconds(self._job), self._deadline.remaining / 2))
+        # A frozen culprit would never say that it knows.
+        for rank in published.ranks if published is not None and published.kind is PeerFailedError else ():
+            if rank in self._heard and self._heard[rank][1] > 2 * self._job.tick:
+                del self._heard[rank]
         return not self._heard or (self._after_failure is not None and not self._after_failure.remaining)
 
     def _blame(self, silent: list[int]) -> Cause | None:

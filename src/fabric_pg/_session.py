@@ -9,52 +9,42 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg import _compat, _mesh
-from fabric_pg._connector import Connector, connect_natively, require_backend
-from fabric_pg._control import blame
+from fabric_pg._compat import GlooRequest
+from fabric_pg._connector import Connector, require_backend
 from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, run_steps
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
-from fabric_pg._control.ledger import Wait
 from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code, is_failure
-from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.symptoms import fail_because_of
-from fabric_pg._control.waiting import failing_the_job, meet
 from fabric_pg._hosting import StoreHost
+from fabric_pg._launch import Launch
+from fabric_pg._network.offers import Binding
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
 from fabric_pg._settings import NODE, WORLD, Settings
 from fabric_pg._settlement import Settlement
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, all_at_once
-from fabric_pg._transports import gloo_device
 from fabric_pg._transports.c10d import abort_group
-from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever
-from fabric_pg._transports.protocol import Call
 from fabric_pg._watch import Watch
 
 log = logging.getLogger("fabric_pg")
-
-# Ranks start at different times, which says nothing about how long one operation may take.
-_LAUNCH_SECONDS = 60.0
 
 
 def require_fit(settings: Settings, rank: int, size: int, backend: str) -> None:
     """Raise what can be known to be wrong without asking another rank."""
     settings.declared_groups(rank, size)
-    gloo_device.resolve_transport(settings.transport)
     require_backend(backend)
 
 
@@ -63,9 +53,7 @@ class Session:
         self.site = site
         self.settings = settings
         self._scope = scope
-        self._prefix: str | None = None
         self._connector: Connector | None = None
-        self._own_default_group: ProcessGroup | None = None
         # Process groups that we have aborted or let go of, and that the user may still hold.
         self._former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._device_mesh: DeviceMesh | None = None
@@ -75,6 +63,7 @@ class Session:
         store = site.store if site.size > 1 else None
         self.job = Job(site.rank, site.size, store, site.store_host, self._abort, self._process_groups)
         self.watch = Watch(self.job, settings, scope.request_stop)
+        self.launch = Launch(self.job, settings, self.watch)
         self.settlement = Settlement(self.job, self._channels)
         has_duties = site.size > 1 or settings.on_abort or site.default_group == "owned"
         self._exit_hook = ExitHook(functools.partial(self.close, is_done=True, exiting=True)) if has_duties else None
@@ -83,10 +72,23 @@ class Session:
     def is_open(self) -> bool:
         return not self._is_closed and self._pid == os.getpid()
 
+    @property
+    def has_gloo(self) -> bool:
+        return isinstance(self.launch.binding, Binding)
+
+    def open_early(self, request: GlooRequest) -> None:
+        """Begin ahead of Lightning's Gloo group, and build that. `continue_on` does the rest."""
+        with self.closing_on_error():
+            self.launch.settle_network(self.site, self.launch.meet(self.site), needs_gloo=True)
+            self.launch.build_for_lightning(self.site, request)
+
     def open(self) -> None:
         """Every rank calls this. It leaves nothing behind if it raises."""
-        try:
-            self._join()
+        with self.closing_on_error():
+            if self.launch.binding is None:
+                self.launch.settle_network(self.site, self.launch.meet(self.site), self._needs_gloo())
+            if self.site.default_group == "owned":
+                self.launch.create_default_group(self.site)
             try:
                 require_fit(self.settings, self.site.rank, self.site.size, self.site.backend)
             except ValueError:
@@ -94,6 +96,11 @@ class Session:
                 self.close()
                 raise
             self._open_groups()
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             self.close(error)
             raise
@@ -146,6 +153,9 @@ class Session:
                 f"The collective in `plugins` is open as rank {self.site.rank} of {self.site.size}, but this run "
                 f"is rank {site.rank} of {site.size}. Give this run a collective of its own."
             )
+        if self._connector is None:
+            self.site = site
+            self.open()
         self.site = replace(self.site, is_attached=True)
 
     def world(self) -> Channel:
@@ -159,7 +169,7 @@ class Session:
             if not self.site.is_attached:
                 raise RuntimeError("A `DeviceMesh` needs torch's default group. Call `setup()` without `store`.")
             if not dist.is_initialized():
-                self._create_default_group(dist.HashStore(), {"backend": self.site.backend})
+                self.launch.init_default_group(self.site, dist.HashStore(), {"backend": self.site.backend})
         groups = [self._scope.channel(axis).hand_out_process_group() for axis in sizes]
         mesh = self._device_mesh
         if mesh is None or mesh.get_all_groups() != groups:
@@ -168,49 +178,17 @@ class Session:
             self._device_mesh = mesh
         return mesh
 
-    def _join(self) -> None:
-        job, site = self.job, self.site
-        wait = Wait(WORLD, "launch", Call("setup", number=0), tuple(range(site.size)), site.timeout)
-        if site.default_group == "borrowed":
-            wait.timeout = max(wait.timeout, _LAUNCH_SECONDS)
-        self._prefix = self._reach_store() if job.line else "alone"
-        job.ledger.begin(wait)
-        with failing_the_job(job, wait):
-            self.watch.start(site)
-            if job.line is not None:
-                notes = meet(job, wait, [Identity.of_this_process(), self.settings.shared_part()])
-                job.roster = Roster(site.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
-                self.watch.watch_peers()
-                if len({note[1] for note in notes.values()}) > 1:
-                    texts = {rank: note[1] for rank, note in notes.items()}
-                    title = "ranks disagree on the arguments of the collective"
-                    advice = "Give every rank the same `groups`, `mesh` and `check`."
-                    job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=WORLD, op="setup"))
-            if site.default_group == "owned":
-                assert site.store is not None
-                wait.timeout = wait.waited + max(site.timeout, _LAUNCH_SECONDS)
-                store = PrefixStore(f"{self._prefix}/default", site.store)
-                connect_natively(job, lambda: self._create_default_group(store, site.init_arguments))
-        job.ledger.end(wait)
-
-    def _reach_store(self) -> str:
-        try:
-            return self.job.ask(lambda board: board.prefix, Deadline(max(self.site.timeout, _LAUNCH_SECONDS)))
-        except TimeoutError as silence:
-            self.job.lose_store(str(silence))
-            self.job.raise_if_failed()
-            raise
-
-    def _create_default_group(self, store: Store, arguments: dict[str, Any]) -> None:
-        site, timeout = self.site, timedelta(seconds=self.site.timeout)
-        with muzzled_watchdog() if site.backend == "nccl" else contextlib.nullcontext():
-            dist.init_process_group(store=store, rank=site.rank, world_size=site.size, timeout=timeout, **arguments)
-        self._own_default_group = dist.group.WORLD
+    def _needs_gloo(self) -> bool:
+        """Whether the job would use Gloo without us, or has asked for it."""
+        site = self.site
+        if self.settings.backend == "gloo" or "gloo" in str(site.init_arguments.get("backend")).lower():
+            return True
+        return site.backend == "gloo" and (site.size > 1 or site.default_group == "owned")
 
     def _open_groups(self) -> None:
         site, scope = self.site, self._scope
-        assert self._prefix is not None
-        self._connector = Connector(self.job, site, self.settings, self._prefix)
+        assert self.launch.binding is not None
+        self._connector = Connector(self.job, site, self.settings, self.launch.prefix, self.launch.binding)
         scope.open(self._connector, self._get_device_mesh)
         default = None if site.default_group == "none" else dist.group.WORLD
         if default is not None and _compat.backend_name(default) != site.backend:
@@ -229,7 +207,7 @@ class Session:
 
     def _process_groups(self) -> list[ProcessGroup]:
         """Those that a failure would abort now."""
-        site, groups = self.site, [self._own_default_group]
+        site, groups = self.site, [self.launch.own_default_group]
         for channel in self._channels():
             # Somebody else's communicator is aborted only if one of our calls may be stuck in it.
             if isinstance(channel.process_group, OwnedGroup) or (
@@ -264,6 +242,7 @@ class Session:
         if self._exit_hook is not None:
             self._exit_hook.cancel()
         self.watch.stop()
+        self.launch.close()
         if not has_failed:
             sign_off(job, last_words, is_done)
         if not job.await_abort(deadline):
@@ -294,12 +273,12 @@ class Session:
             self._connector.disconnect(channels, deadline)
             self._connector.release()
             self._connector = None
-        if self._own_default_group is not None:
-            self._former_groups.add(self._own_default_group)
+        if self.launch.own_default_group is not None:
+            self._former_groups.add(self.launch.own_default_group)
             seconds = deadline.remaining if self.job.failure is None else min(deadline.remaining, REAP_SECONDS)
             all_at_once("reaper", [self._destroy_default_group], Deadline(seconds))
 
     def _destroy_default_group(self) -> None:
-        group, self._own_default_group = self._own_default_group, None
+        group, self.launch.own_default_group = self.launch.own_default_group, None
         if group is dist.group.WORLD:
             dist.destroy_process_group()

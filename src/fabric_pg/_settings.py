@@ -15,7 +15,7 @@ from fabric_pg._arguments import (
     require_in_world,
 )
 from fabric_pg._control.abort import Step
-from fabric_pg._transports.gloo_device import as_transport
+from fabric_pg._network.options import NetworkOptions
 
 WORLD = "world"
 NODE = "node"
@@ -36,7 +36,7 @@ class Settings:
     stop_signals: tuple[int, ...]
     check: Check
     on_abort: tuple[Step, ...]
-    transport: str
+    network: NetworkOptions
 
     @classmethod
     def parse(
@@ -52,7 +52,7 @@ class Settings:
         warn_after: Any = 60,
         stop_signals: Any = (),
         on_abort: Any = (),
-        transport: Any = "auto",
+        **network: Any,
     ) -> "Settings":
         if not isinstance(check, bool) and check != "auto":
             raise ValueError(f"`check` must be 'auto', True or False, not {check!r}.")
@@ -67,7 +67,7 @@ class Settings:
             stop_signals=_as_signals(stop_signals),
             check=check,
             on_abort=_as_steps(on_abort),
-            transport=as_transport(transport),
+            network=NetworkOptions.parse(**network),
         )
         for name in (*settings.mesh, *settings.groups):
             if name in BUILT_IN:
@@ -89,7 +89,8 @@ class Settings:
 
     def plain(self) -> dict[str, Any]:
         """The arguments of `parse`, without the steps, which are code."""
-        return {name: value for name, value in vars(self).items() if name != "on_abort"}
+        own = {name: value for name, value in vars(self).items() if name not in ("on_abort", "network")}
+        return own | vars(self.network)
 
     def shared_part(self) -> str:
         """The settings on which all ranks must agree, as text."""

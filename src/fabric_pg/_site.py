@@ -17,7 +17,8 @@ from torch.distributed import Store, TCPStore
 
 from fabric_pg import _compat
 from fabric_pg._arguments import as_integer
-from fabric_pg._control.board import count_jobs, is_served
+from fabric_pg._compat import GlooRequest
+from fabric_pg._control.board import client_behind, count_jobs, is_served
 from fabric_pg._control.job import SLICE
 from fabric_pg._errors import CollectiveTimeoutError
 from fabric_pg._threads import Deadline, Task
@@ -48,9 +49,14 @@ class Site:
         is_ours = self.store is not None and is_served(self.store) and not _agent_has_store()
         return 0 if is_ours else None
 
+    @property
+    def main_address(self) -> str | None:
+        if self.store is None or self.size == 1:
+            return None
+        client = client_behind(self.store)
+        return os.environ.get("MASTER_ADDR") if client is None else client.host
+
     def owning_default_group(self, store: Store, backend: str | None = None, **arguments: Any) -> "Site":
-        # Like torch's own default, it takes CPU tensors in an NCCL job too.
-        backend = backend or ("cpu:gloo,cuda:nccl" if self.backend == "nccl" else "gloo")
         return replace(self, store=store, default_group="owned", init_arguments={"backend": backend, **arguments})
 
 
@@ -69,6 +75,12 @@ def on_default_group(backend: str | None, timeout: float | None, device: torch.d
         is_attached=device is not None,
         device_type=device.type if device else _device_type(backend),
     )
+
+
+def ahead_of_default_group(request: GlooRequest, timeout: float | None, device: torch.device) -> Site:
+    """While Lightning makes its default group, before Gloo connects."""
+    rank, size, store = request.rank, request.size, request.store
+    return Site(rank, size, store, timeout or request.seconds, "gloo", "borrowed", {}, True, device.type)
 
 
 def on_one_device(backend: str | None, timeout: float | None, device: torch.device) -> Site:

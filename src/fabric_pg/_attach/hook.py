@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fabric_pg._compat import GlooRequest
 from fabric_pg._control.job import Job
 from fabric_pg._session import Session
 from fabric_pg._settings import Settings
@@ -20,6 +21,10 @@ class Attachable(ABC):
     @abstractmethod
     def _attach(self, sole_device: torch.device | None) -> None:
         """`sole_device` is set if there is no process group to wait for."""
+
+    @abstractmethod
+    def _open_early(self, device: torch.device, request: GlooRequest) -> bool:
+        """Build the Gloo backend of Lightning's default group, if this is it."""
 
     @abstractmethod
     def _open_attached(self, device: torch.device, alone: bool) -> None: ...

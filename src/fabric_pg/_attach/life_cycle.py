@@ -1,6 +1,7 @@
 """What we put on one Fabric or Trainer and its strategy, to see the job begin and end."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -15,6 +16,7 @@ from fabric_pg._attach.reporting import report
 from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
 from fabric_pg._attach.trainer_signals import attach_to_signals, end_worker_on_sigterm
 from fabric_pg._control.process_exit import is_failure
+from fabric_pg._network.steering import steering_gloo
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED
 
@@ -77,8 +79,15 @@ class _Open(Hook):
             )
         strategy, collective = self._target, self._collective
         supervise(strategy.launcher, collective, collective._settings.teardown_timeout)
-        with muzzled_watchdog() if strategy.root_device.type == "cuda" else contextlib.nullcontext():
-            self._original()
+        try:
+            with (
+                muzzled_watchdog() if strategy.root_device.type == "cuda" else contextlib.nullcontext(),
+                steering_gloo(functools.partial(collective._open_early, strategy.root_device)),
+            ):
+                self._original()
+        except BaseException as error:
+            report(collective, error, close=True)
+            raise
         collective._open_attached(strategy.root_device, _is_alone(strategy))
 
 

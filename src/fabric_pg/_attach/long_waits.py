@@ -14,6 +14,7 @@ from typing_extensions import Self
 from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.reporting import report
 from fabric_pg._ops import in_place
+from fabric_pg._session import Session
 
 _FOREVER = 1e9
 
@@ -42,11 +43,11 @@ class _OnOurBarrier(Hook):
     @contextlib.contextmanager
     def _our_barrier(self) -> Iterator[None]:
         """Lightning looks the class up in the method's module, and offers no other way in."""
-        job = self._collective._job()
+        session = self._collective._session
         owner = next(it for it in reversed(type(self._target).__mro__) if self._name in vars(it))
         names = vars(sys.modules[owner.__module__])
         theirs = names.get("_InfiniteBarrier")
-        if theirs is None or job is None or job.size == 1 or not (self._collective._is_open() or job.failure):
+        if theirs is None or session is None or not self._can_replace(session):
             yield
             return
         names["_InfiniteBarrier"] = lambda: _EndlessBarrier(self._collective, self._name)
@@ -54,6 +55,10 @@ class _OnOurBarrier(Hook):
             yield
         finally:
             names["_InfiniteBarrier"] = theirs
+
+    @staticmethod
+    def _can_replace(session: Session) -> bool:
+        return session.job.size > 1 and session.has_gloo and (session.is_open or session.job.failure is not None)
 
 
 class RankZeroFirst(_OnOurBarrier):

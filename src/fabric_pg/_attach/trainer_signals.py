@@ -10,7 +10,7 @@ from typing import Any
 
 from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.reporting import report
-from fabric_pg._control.signals import has_only_our_handlers
+from fabric_pg._control.signals import ARRIVALS, has_only_our_handlers
 
 log = logging.getLogger("fabric_pg")
 
@@ -96,6 +96,7 @@ class _HasHandler(_SignalHook):
 class _Sigterm(_SignalHook):
     def __call__(self, signum: int, frame: Any) -> None:
         trainer = self._owner
+        ARRIVALS.claim(signum)
         log.info("Rank %d got SIGTERM, and stops.", trainer.global_rank)
         if self._stop.is_by_agreement:
             self._stop.is_asked = True

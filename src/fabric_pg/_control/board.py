@@ -2,8 +2,9 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -15,11 +16,15 @@ LEFT = "left"
 FAILED = "failed"
 
 
-def is_served(store: Store) -> bool:
-    """Whether the store lives in some process, and ends with it."""
+def client_behind(store: Store) -> TCPStore | None:
+    """There is one if the store lives in some process, and ends with it."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return isinstance(store, TCPStore)
+    return store if isinstance(store, TCPStore) else None
+
+
+def is_served(store: Store) -> bool:
+    return client_behind(store) is not None
 
 
 def own_connection(store: Store) -> Store:
@@ -27,7 +32,13 @@ def own_connection(store: Store) -> Store:
 
     Use it sparingly: torch looks up the peer's name for each connection, which can take seconds.
     """
-    return store.clone() if is_served(store) else store  # type: ignore[attr-defined]
+    if (client := client_behind(store)) is None:
+        return store
+    if hasattr(store, "clone"):
+        return cast(Store, store.clone())
+    # torch 2.7 does not tell a store's prefixes, so a name that is kept under them stands in.
+    name = store.compare_set("fabric_pg/name", "", uuid.uuid4().hex).decode()
+    return PrefixStore(name, TCPStore(client.host, client.port))
 
 
 def _root() -> str:

@@ -24,9 +24,9 @@ T = TypeVar("T")
 # Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
 SLICE = 0.025
 
-_TICK = 0.1
+_TICK = 0.15
 # Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
-_RANKS_AT_FULL_RATE = 256
+_RANKS_AT_FULL_RATE = 384
 
 log = logging.getLogger("fabric_pg")
 
@@ -47,6 +47,8 @@ class Job:
         self.rank = rank
         self.size = size
         self.store_host = store_host
+        # The ranks beside a store that belongs to the launcher, if this rank is not one of them.
+        self.store_neighbours: tuple[int, ...] = ()
         self.roster = Roster(rank, {rank: Identity.of_this_process()})
         # How often this rank looks into the store.
         self.tick = _TICK * max(size / _RANKS_AT_FULL_RATE, 1)
@@ -171,7 +173,11 @@ class Job:
         log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 
     def lose_store(self, how: str) -> None:
-        if self.store_host in (None, self.rank):
+        if self.store_host is None and self.store_neighbours:
+            host = self.roster.describe(self.store_neighbours)
+            message = f"rank {self.rank} lost the launcher's store, on the host of {host}: {how}"
+            self.accept(Cause(PeerFailedError, message, self.store_neighbours))
+        elif self.store_host in (None, self.rank):
             self.accept(Cause(PeerFailedError, f"rank {self.rank} lost the job's store: {how}"))
         else:
             host = self.roster.describe([self.store_host])

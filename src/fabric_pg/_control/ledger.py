@@ -31,6 +31,10 @@ class Wait:
     # Whether it has had its warning, or is meant to be long.
     is_quiet: bool = False
 
+    @classmethod
+    def at_launch(cls, key: str, size: int, timeout: float) -> "Wait":
+        return cls("world", key, Call("setup", number=0), tuple(range(size)), timeout)
+
     def advance(self, seconds: float) -> None:
         self.waited += seconds
         self.blocked += seconds * self.blocking

@@ -17,13 +17,25 @@ class Identity(NamedTuple):
     pid: int
     # Equal where pids mean the same process. Containers can share a host name and not their pids.
     pid_space: str
+    # Tells apart machines of one name, such as clones of an image.
+    boot: str = ""
 
     @classmethod
     def of_this_process(cls) -> "Identity":
-        pid_space = host = socket.gethostname()
-        with contextlib.suppress(OSError):
-            pid_space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-        return cls(host, os.getpid(), pid_space)
+        return cls(socket.gethostname(), os.getpid(), namespace("pid"), _boot_id())
+
+
+def namespace(kind: str) -> str:
+    """Equal in the processes that share a Linux namespace of this kind, or elsewhere a host."""
+    with contextlib.suppress(OSError):
+        return (_boot_id() or socket.gethostname()) + os.readlink(f"/proc/self/ns/{kind}")
+    return socket.gethostname()
+
+
+def _boot_id() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
 class Roster:
@@ -40,7 +52,11 @@ class Roster:
         self.neighbours = list(self._pids)
 
     def on_this_host(self) -> tuple[int, ...]:
-        return tuple(rank for rank, other in sorted(self._identities.items()) if other.host == self._own.host)
+        own = (self._own.host, self._own.boot)
+        return tuple(rank for rank, other in sorted(self._identities.items()) if (other.host, other.boot) == own)
+
+    def hosts(self) -> dict[int, str]:
+        return {rank: identity.host for rank, identity in self._identities.items()}
 
     def ended(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` whose process is gone. Only neighbours can be seen."""

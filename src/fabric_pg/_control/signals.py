@@ -66,6 +66,7 @@ class Arrivals:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._counts: Counter[int] = Counter()
+        self.claimed: Counter[int] = Counter()
         self._users = 0
         self._sockets: tuple[socket.socket, socket.socket] | None = None
         self._previous = -1
@@ -106,6 +107,10 @@ class Arrivals:
                 if self._previous != -1:
                     os.write(self._previous, signals)
         return self._counts
+
+    def claim(self, signum: int) -> None:
+        """For a handler that may have given way to the earlier one again by the time that the monitor looks."""
+        self.claimed[signum] = self.counts()[signum]
 
     def forget(self) -> None:
         """In a forked child, whose signals would otherwise count as the rank's."""

@@ -27,12 +27,14 @@ class Termination:
         self._grace = grace
         self._after_close: Deadline | None = None
         self._seen = ARRIVALS.counts()[signal.SIGTERM]
+        self._was_current = True
         self._ending: Task[None] | None = None
         self._handler = Handler(signal.SIGTERM, self._begin)
 
     def __call__(self, now: float) -> None:
         seen, self._seen = self._seen, ARRIVALS.counts()[signal.SIGTERM]
-        if seen != self._seen:
+        was_current, self._was_current = self._was_current, self._handler.is_current
+        if was_current and self._seen > max(seen, ARRIVALS.claimed[signal.SIGTERM]):
             self._begin()
 
     def close(self, keep_grace: bool) -> None:

@@ -38,6 +38,8 @@ class Channel:
     # An adopted group ends with the process group that it names.
     is_adopted: bool = False
     is_closed: bool = False
+    # Set in an NCCL job that had to start without Gloo.
+    why_not_on_cpu: str = ""
     tally: Tally = field(default_factory=Tally)
 
     def device_for(self, tensors: Sequence[Tensor]) -> torch.device:
@@ -91,6 +93,8 @@ class Channel:
         try:
             seconds = self.timeout if timeout is None else as_seconds("timeout", timeout)
             plan = prepare()
+            if self.why_not_on_cpu and plan.device == CPU:
+                raise RuntimeError(self.why_not_on_cpu)
         except BaseException:
             # A rank that catches this and goes on must not be paired with its peers' earlier call.
             if not is_message:

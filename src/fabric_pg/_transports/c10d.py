@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 
 from fabric_pg import _compat
 from fabric_pg._compat import Backend, NativeWork
+from fabric_pg._threads import Task
 from fabric_pg._transports.protocol import BrokenConnectionError
 
 REDUCE_OPS: dict[str, Any] = {
@@ -23,6 +24,7 @@ REDUCE_OPS: dict[str, Any] = {
     "bxor": ReduceOp.BXOR,
 }
 
+_STUCK_SECONDS = 0.1
 _LAST_TAG = (1 << 31) - 1
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -69,14 +71,35 @@ class NativeTransfer:
 
 def close_sockets(backend: Backend) -> None:
     """Free whoever waits in a Gloo backend. Its own `abort()` and `shutdown()` free nobody."""
-    scrap = torch.empty(1, dtype=torch.uint8, device="cpu")
     # The tag chooses among the backend's contexts, one for each network interface.
     for tag in range(_LAST_TAG, _LAST_TAG - _compat.gloo_context_count(backend), -1):
-        for peer in range(backend.size()):
-            if peer != backend.rank():
-                # A timed-out receive is the only call that makes Gloo close its sockets.
-                with contextlib.suppress(RuntimeError):
-                    backend.recv([scrap], peer, tag).wait(_MILLISECOND)
+        from_each = Task("abort", functools.partial(_time_out_on_each_peer, backend, tag))
+        if not from_each.poll(_STUCK_SECONDS):
+            # It waits for a lazy connection that the peer will never make.
+            Task("abort", functools.partial(_time_out_on_anybody, backend, tag)).poll(1)
+            from_each.poll(1)
+
+
+def _time_out_on_each_peer(backend: Backend, tag: int) -> None:
+    """A timed-out receive is the only call that makes Gloo close its sockets."""
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            with contextlib.suppress(RuntimeError):
+                backend.recv(_scrap(), peer, tag).wait(_MILLISECOND)
+
+
+def _time_out_on_anybody(backend: Backend, tag: int) -> None:
+    """This waits for no connection. It does look up the peers in the store, which may be gone, but each only once."""
+    for _ in range(backend.size()):
+        with contextlib.suppress(RuntimeError):
+            work = backend.recv_anysource(_scrap(), tag)
+            with contextlib.suppress(RuntimeError):
+                work.wait(_MILLISECOND)
+            return
+
+
+def _scrap() -> list[torch.Tensor]:
+    return [torch.empty(1, dtype=torch.uint8, device="cpu")]
 
 
 def abort_group(group: ProcessGroup) -> None:

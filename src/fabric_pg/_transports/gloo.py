@@ -30,18 +30,24 @@ _TWO_STEP_MEMBERS = 16
 
 
 class GlooTransport:
-    def __init__(self, backend: Backend, is_checked: bool) -> None:
+    def __init__(self, backend: Backend, is_checked: bool, is_lazy: bool = False) -> None:
+        """If `is_lazy`, it blocks until all members have come."""
         self._is_checked = is_checked
         # No local variable or closure may hold the backend: a kept traceback would keep its threads alive.
         self._backend: Backend | None = backend
         self._rank: int = backend.rank()
         self._size: int = backend.size()
         self._envelopes = Envelopes(self._rank, self._size)
-        self._messages = Messages(self._rank, self._native)
+        self._messages = Messages(self._rank, self._native, is_lazy)
         self._tree = Tree(self._rank, self._size, self._envelopes.longest, self._native, self._messages)
         self._scratch = _empty(0)
         self._aborted = False
         self._latest: NativeTransfer | None = None
+        if is_lazy:
+            # The tree's messages are posted on the caller's thread, where the first on each edge would block.
+            greeting = self.start(Request("barrier"), Call("barrier", number=0), 0)
+            while not greeting.poll(1):
+                pass
 
     def start(self, request: Request, call: Call, seconds: float) -> Transfer:
         timeout = c10d.native_timeout(seconds)

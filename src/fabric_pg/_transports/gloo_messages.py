@@ -4,8 +4,10 @@ A message is a label of fixed size on the user's tag, then the data on a tag of 
 the label first, because Gloo kills a process that receives too much and keeps quiet about too little.
 """
 
+import functools
 import itertools
 import struct
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,16 +37,20 @@ _JOIN_SECONDS = 0.5
 
 
 class Messages:
-    def __init__(self, rank: int, native: Callable[[], Backend]) -> None:
+    def __init__(self, rank: int, native: Callable[[], Backend], is_lazy: bool) -> None:
         self._rank = rank
         self._native = native
+        self._is_lazy = is_lazy
+        # By peer: set once the latest message has been posted.
+        self._posted: dict[int, threading.Event] = {}
         self._sent = itertools.count()
         self._threads: weakref.WeakSet[Task[Any]] = weakref.WeakSet()
 
     def start(self, request: Request, call: Call, timeout: timedelta) -> Transfer:
         """Labels are posted on the caller's thread, which keeps the messages of one tag in order."""
+        post = functools.partial(self._send if request.kind == "send" else self._receive, request, call, timeout)
         try:
-            complete = (self._send if request.kind == "send" else self._receive)(request, call, timeout)
+            complete = self._in_turn(post, list(request.gives or request.takes)) if self._is_lazy else post()
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
         return self.await_apart(complete)
@@ -57,6 +63,22 @@ class Messages:
     def join(self) -> None:
         for thread in list(self._threads):
             thread.poll(_JOIN_SECONDS)
+
+    def _in_turn(self, post: Callable[[], Callable[[], None]], peers: list[int]) -> Callable[[], None]:
+        """Posting blocks until a lazy connection is made. So the message's own thread does it, in order by peer."""
+        earlier, posted = {self._posted[peer] for peer in peers if peer in self._posted}, threading.Event()
+        self._posted.update(dict.fromkeys(peers, posted))
+
+        def post_and_complete() -> None:
+            try:
+                for event in earlier:
+                    event.wait()
+                complete = post()
+            finally:
+                posted.set()
+            complete()
+
+        return post_and_complete
 
     def _send(self, request: Request, call: Call, timeout: timedelta) -> Callable[[], None]:
         ((peer, data),) = request.gives.items()

@@ -1,8 +1,8 @@
 """Keeping torch's NCCL watchdog from ending the survivors of a failure."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+
+from fabric_pg._environment import variables_set
 
 # torch has no other way to set these. It reads them whenever it constructs an NCCL backend.
 _VARIABLES = {
@@ -13,16 +13,6 @@ _VARIABLES = {
 }
 
 
-@contextlib.contextmanager
-def muzzled_watchdog() -> Iterator[None]:
+def muzzled_watchdog() -> contextlib.AbstractContextManager[None]:
     """Only for groups that the monitor watches: nothing else ends their calls."""
-    before = {name: os.environ.get(name) for name in _VARIABLES}
-    os.environ.update(_VARIABLES)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return variables_set(_VARIABLES)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from fabric_pg._transports.protocol import Call, Request, Sequenced, Transfer
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, Request, Sequenced, Transfer
 
 FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": Tensor.add_,
@@ -49,3 +49,10 @@ class LocalTransport:
 
     def close(self) -> None:
         pass
+
+
+class MissingTransport(LocalTransport):
+    """In an NCCL job whose ranks cannot reach each other by Gloo."""
+
+    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
+        raise BrokenConnectionError("the job has no Gloo")

@@ -31,8 +31,8 @@ def run(
             default group. Processes are forked, so `fn` may be any callable. They are spawned, and `fn` must be
             picklable, off Linux, for NCCL, and once this process has used CUDA.
         deadline: After this long the ranks are ended, and `TimeoutError` is raised.
-        collective_kwargs: For `TorchCollective`, or with ``transport`` for `GlooCollective`. The backend is Gloo
-            unless it is given.
+        collective_kwargs: For `TorchCollective`, or for `GlooCollective` if one is its own. The backend is
+            Gloo unless it is given.
     """
     if as_integer("world_size", world_size) < 1:
         raise ValueError(f"`world_size` must be 1 or more, not {world_size}.")

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from fabric_pg import _site
 from fabric_pg._collective import GlooCollective, TorchCollective
 from fabric_pg._errors import CollectiveError
+from fabric_pg._network.options import NetworkOptions
 from fabric_pg._session import require_fit
 from fabric_pg._threads import Deadline, Task
 
@@ -64,7 +65,8 @@ def unwrap(endings: list[Ending]) -> list[Any]:
 
 
 def _new_collective(arguments: dict[str, Any]) -> TorchCollective:
-    return (GlooCollective if "transport" in arguments else TorchCollective)(**arguments)
+    is_gloo = not arguments.keys().isdisjoint(vars(NetworkOptions()))
+    return (GlooCollective if is_gloo else TorchCollective)(**arguments)
 
 
 def _live(fn: Function, collective: TorchCollective, open_collective: Callable[[], object]) -> Ending:

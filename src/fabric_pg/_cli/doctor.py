@@ -1,0 +1,155 @@
+"""`fabric-pg doctor`."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch.distributed as dist
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+
+from fabric_pg import _site
+from fabric_pg._cli import diagnosis, host, links, tables
+from fabric_pg._cli.findings import Findings, Problem, Rank
+from fabric_pg._collective import TorchCollective
+from fabric_pg._control.job import Job
+from fabric_pg._environment import redirected
+from fabric_pg._errors import CollectiveError
+from fabric_pg._network.negotiation import Negotiation
+from fabric_pg._network.offers import make_offer
+from fabric_pg._network.options import NetworkOptions
+from fabric_pg._network.routes import Sighting, find_route
+from fabric_pg._scope import Scope
+from fabric_pg._session import Session
+
+_SETTING_CURE = "Change that setting, or leave it out for the default."
+_STORE_CURE = (
+    "Start every rank, and let every host reach the main address and port. If they start slowly, raise --timeout."
+)
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    address: str | None
+    port: int | str | None
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        network = NetworkOptions.parse(options.transport, options.interface, options.hostname)
+        place = _find_place(options.main_address, options.main_port)
+    except ValueError as error:
+        print(f"fabric-pg doctor: error: {error}", file=sys.stderr)
+        return 2
+    with _stdout_kept_clean() as write:
+        findings = host.examine(place.address)
+        sighting = Sighting.take(place.address)
+        offer = make_offer(network, find_route(sighting, ()))
+        host.note_choice(findings.host, offer)
+        if offer.problem:
+            findings.problems.append(Problem(offer.problem, _SETTING_CURE))
+
+        def show() -> None:
+            write(tables.as_json(findings) if options.json else tables.as_text(findings))
+
+        if place.size == 1:
+            if place.address is None:
+                findings.notes.append("To see the choice in a job on several hosts, give --main-address.")
+            show()
+        else:
+            for problem in findings.problems:
+                problem.ranks = [place.rank]
+            _join_job(place, network, options.timeout, findings, show, can_go=sighting.main is not None)
+    return int(bool(findings.problems))
+
+
+def _find_place(address: str | None, port: int | None) -> Place:
+    variables = os.environ
+    address, own_port = address or variables.get("MASTER_ADDR"), port or variables.get("MASTER_PORT")
+    rank, size = 0, 1
+    if "WORLD_SIZE" in variables and "RANK" in variables:
+        rank, size = _site.find_rank(None, None, None)
+    # A batch script has SLURM_NTASKS too, and is only one process.
+    elif "SLURM_STEP_NUM_TASKS" in variables and "SLURM_PROCID" in variables:
+        rank, size = int(variables["SLURM_PROCID"]), int(variables["SLURM_STEP_NUM_TASKS"])
+        nodes = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_NODELIST", "")
+        address = address or SLURMEnvironment.resolve_root_node_address(nodes)
+        # The port that Lightning would use in this job.
+        own_port = own_port or 15000 + int(variables.get("SLURM_JOB_ID", "0")) % 10000
+    if size > 1 and not (address and own_port):
+        raise ValueError(
+            f"There are {size} ranks. Give --main-address and --main-port, or MASTER_ADDR and MASTER_PORT."
+        )
+    return Place(rank, size, address, own_port)
+
+
+def _join_job(
+    place: Place, network: NetworkOptions, seconds: float, findings: Findings, show: Callable[[], None], can_go: bool
+) -> None:
+    """Rank 0 shows the findings of all. If it cannot, others show their own."""
+    if not can_go:
+        return show()
+    address = str(place.address).strip("[]")
+    url = f"tcp://{f'[{address}]' if ':' in address else address}:{place.port}"
+    try:
+        store = _site.connect(url, None, None, place.rank, place.size, seconds)
+    except (CollectiveError, dist.DistError, OSError, ValueError) as error:
+        findings.problems.append(Problem(str(error).splitlines()[0], _STORE_CURE, [0]))
+        return show()
+    site = _site.on_store(store, place.rank, place.size, "gloo", seconds)
+    settings = replace(TorchCollective(warn_after=None, heartbeat_timeout=max(seconds, 10))._settings, network=network)
+    session = Session(settings, Scope(), site)
+    is_shown = False
+    try:
+        negotiation = session.launch.meet(site)
+        _examine_job(session.job, negotiation, findings)
+        if is_shown := place.rank == 0:
+            show()
+        # A launcher ends all ranks once one has exited with a problem.
+        negotiation.exchange(None)
+    except CollectiveError as error:
+        session.job.is_reported = True
+        what = str(error).removesuffix("\nIf that much time is expected, raise `timeout`.")
+        findings.problems.append(Problem(what, _STORE_CURE, list(error.ranks)))
+        if not is_shown and (place.rank == 0 or 0 in error.ranks or not error.ranks):
+            show()
+    finally:
+        session.close()
+    return None
+
+
+def _examine_job(job: Job, negotiation: Negotiation, findings: Findings) -> None:
+    offers = negotiation.exchange_offers()
+    host.note_choice(findings.host, offers.offers[job.rank])
+    own = [[problem.what, problem.cure] for problem in findings.problems]
+    notes = negotiation.exchange([findings.host.versions, own])
+    sufferers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, (_, problems) in sorted(notes.items()):
+        for what, cure in problems:
+            sufferers[what, cure].append(rank)
+    findings.problems = [Problem(*problem, ranks) for problem, ranks in sufferers.items()]
+    findings.problems += diagnosis.find_odd_versions({rank: note[0] for rank, note in notes.items()})
+    findings.ranks = [Rank(rank, offers.hosts[rank], offers.describe(rank)) for rank in range(job.size)]
+    if (fault := offers.find_fault()) is None:
+        findings.links = links.measure(job, negotiation, offers)
+        figures = diagnosis.best_figures(findings.links)
+        for rank, (latency, rate) in figures.items():
+            findings.ranks[rank].latency_us, findings.ranks[rank].megabytes_per_second = latency, rate
+        findings.problems += diagnosis.find_unreachable(findings.links, offers.hosts)
+        findings.problems += diagnosis.find_slow(figures, offers.hosts)
+    elif not any((offer.problem, _SETTING_CURE) in sufferers for offer in offers.offers.values()):
+        what = f"{fault.title[0].upper()}{fault.title[1:]}."
+        findings.problems.append(Problem(what, fault.advice or _SETTING_CURE, fault.ranks))
+
+
+@contextlib.contextmanager
+def _stdout_kept_clean() -> Iterator[Callable[[str], object]]:
+    """Some builds of Gloo print to it, which would spoil the JSON. Gives the one way to write there."""
+    sys.stdout.flush()
+    with redirected(1, 2) as saved, open(saved, "w", buffering=1, errors="replace", closefd=False) as real:
+        yield real.write

@@ -1,0 +1,83 @@
+"""What one host can tell about itself."""
+
+import os
+import platform
+import socket
+
+import torch
+import torch.distributed as dist
+
+from fabric_pg import _attach
+from fabric_pg._cli import version_of
+from fabric_pg._cli.findings import Findings, Host, Problem
+from fabric_pg._network import interfaces, transports
+from fabric_pg._network.interfaces import Pattern
+from fabric_pg._network.offers import INTERFACE_VARIABLE, Offer
+from fabric_pg._network.routes import Sighting
+from fabric_pg._site import has_nccl
+
+_PREFIXES = ("GLOO_", "TORCH_GLOO_", "NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "MASTER_")
+_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "NODE_RANK", "CUDA_VISIBLE_DEVICES", "SLURM_PROCID", "SLURM_NTASKS")
+
+
+def examine(main_address: str | None) -> Findings:
+    packages = {name: version_of(name) for name in ("fabric-pg", "lightning")}
+    host = Host(
+        name=socket.gethostname(),
+        versions={"python": platform.python_version(), "torch": str(torch.__version__), **packages},
+        backends={"gloo": dist.is_gloo_available(), "nccl": has_nccl()},
+        transports={name: transports.is_built(name) for name in transports.KINDS},
+        interfaces=interfaces.find_all(),
+        variables={
+            name: os.environ[name] for name in sorted(os.environ) if name.startswith(_PREFIXES) or name in _NAMES
+        },
+        main_address=main_address,
+    )
+    return Findings(host, problems=_find_problems(host), notes=_take_notes(host))
+
+
+def note_choice(host: Host, offer: Offer) -> None:
+    if not offer.problem:
+        host.choice = offer.describe()
+        host.chosen_interfaces = [endpoint.interface for endpoint in offer.binding().endpoints]
+
+
+def _find_problems(host: Host) -> list[Problem]:
+    problems = []
+    try:
+        _attach.install()
+    except RuntimeError as error:
+        problems.append(Problem(str(error), "Install versions of fabric-pg and Lightning that go together."))
+    if torch.cuda.device_count() and not dist.is_nccl_available():
+        problems.append(
+            Problem("This host has GPUs, but torch has no NCCL.", "Install a CUDA build of torch for Linux.")
+        )
+    if host.main_address and Sighting.take(host.main_address).main is None:
+        if addresses := interfaces.resolve(host.main_address):
+            what = f"There is no route to the main address {host.main_address} ({', '.join(addresses)})."
+        else:
+            what = f"The main address {host.main_address} does not resolve."
+        problems.append(Problem(what, "Set MASTER_ADDR to an address of rank 0's host that every host can reach."))
+    nccl = Pattern.parse(text := os.environ.get("NCCL_SOCKET_IFNAME", ""))
+    if nccl.names and not any(it.is_usable and nccl.matches(it.name) for it in host.interfaces):
+        what = f"NCCL_SOCKET_IFNAME={text} matches no interface that is up, so NCCL cannot start."
+        problems.append(Problem(what, f"Unset it, or name one of: {', '.join(map(str, host.interfaces))}."))
+    return problems
+
+
+def _take_notes(host: Host) -> list[str]:
+    notes = []
+    gloo = Pattern.parse(os.environ.get(INTERFACE_VARIABLE, ""))
+    if gloo.names and (gloo.is_exact or not gloo.is_list_of(host.interfaces)):
+        notes.append(
+            f"{INTERFACE_VARIABLE} is no plain list of this host's interfaces, and torch alone takes no other."
+        )
+    own = interfaces.resolve(host.name)
+    if not gloo.names and (not own or interfaces.is_loopback(own[0])):
+        found = f"resolves to {own[0]}" if own else "does not resolve"
+        notes.append(f"This host's name {found}. Without fabric_pg, Gloo would bind loopback and fail across hosts.")
+    if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+        notes.append("TORCH_DISTRIBUTED_DEBUG=DETAIL is slow, and hides torch's own calls from an abort.")
+    if host.transports["tcp_tls"]:
+        notes.append("Some builds that have tcp_tls do not encrypt. Test this one with `--transport tcp_tls`.")
+    return notes
