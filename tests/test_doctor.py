@@ -11,7 +11,7 @@ from harness import in_processes, python
 from hosts import PORT
 
 from fabric_pg._cli import diagnosis, main
-from fabric_pg._cli.links import partners
+from fabric_pg._network.pairs import partners
 from fabric_pg.testing._ranks import unwrap
 
 
@@ -79,6 +79,25 @@ def test_a_problem_comes_with_its_cure(arguments, variables, words, tmp_path):
     assert (code, report["ok"], words in problem["what"], bool(problem["cure"])) == (1, False, True, True)
 
 
+def test_local_joins_no_job(tmp_path):
+    code, report = alone(tmp_path, "--json", "--local", RANK="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    assert (code, report["ranks"], report["host"]["main_address"]) == (0, [], "127.0.0.1")
+
+
+def test_loopback_on_another_host_than_the_main_one(cluster):
+    ((code, text),) = unwrap(cluster.endings(lambda _: doctor(cluster.folder, "--interface=lo"), "b"))
+    assert (code, "Gloo would bind loopback" in text) == (1, True)
+
+
+def test_ranks_that_disagree_on_the_world_size(tmp_path):
+    def work(rank):
+        os.environ["WORLD_SIZE"] = str(2 + rank)
+        return doctor(tmp_path)
+
+    code, text = in_processes(work, 2)[0]
+    assert (code, bool(re.search(r"disagree on the world size\n.*2 ranks\n.*3 ranks", text))) == (1, True)
+
+
 def test_under_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     code, output = python(*launcher, "-m", "fabric_pg", "doctor", cwd=tmp_path)
@@ -137,7 +156,7 @@ def test_a_closed_main_port(cluster):
     cluster.filter("b", f"tcp dport {PORT} drop")
     results = unwrap(cluster.endings(lambda _: doctor(cluster.folder, "--timeout=2"), "ab"))
     assert [code for code, _ in results] == [1, 1]
-    assert re.search(r"\[rank 1\](.*\n)+.*never arrived", results[0][1])
+    assert re.search(r"\[rank 1\] Not there after 2 s", results[0][1])
     assert f"store at a:{PORT}" in results[1][1]
 
 

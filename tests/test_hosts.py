@@ -10,15 +10,21 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, ROOT, error_of, logged
+from harness import FOREVER, ROOT, error_of, in_processes, logged
 from hosts import PORT, address_of
 from test_gpu_path import pretend_to_have_nccl
 
-from fabric_pg import GlooCollective, MismatchError, PeerFailedError, TorchCollective
+from fabric_pg import GlooCollective, MismatchError, PeerFailedError, TorchCollective, _compat, _connector
 from fabric_pg.testing._ranks import unwrap
 
 # Far below the minute after which a connection is given up.
 SECONDS = 30
+# As Kubernetes does for a service's address.
+SERVICE = """table ip service {
+    chain to_main { type nat hook output priority -100; ip daddr 10.96.0.5 dnat to 10.7.0.1; }
+    chain from_here { type nat hook postrouting priority 100; ip saddr 10.96.0.5 masquerade; }
+}
+"""
 
 
 def launch(layout, **arguments):
@@ -29,9 +35,9 @@ def launch(layout, **arguments):
     return fabric
 
 
-def listening():
+def listening(but=PORT):
     sockets = psutil.Process().net_connections()
-    return {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN and it.laddr.port != PORT}
+    return {it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN and it.laddr.port != but}
 
 
 def use_all_groups(fabric):
@@ -147,12 +153,35 @@ def test_an_interface_that_leads_nowhere(cluster, host):
         assert re.search(r"cannot connect to .* no answer(.*\n)+.*tcp on aux0 10\.6", str(error))
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject"])
-def test_a_firewall_that_lets_only_the_store_through(cluster, verdict):
-    cluster.leave_only_the_store("b", verdict)
-    for error in failures(cluster, "ab", {}):
-        assert type(error) is PeerFailedError
-        assert re.search(r"rank 1 cannot connect to rank 0 at 10\.7\.0\.1(.*\n)+.*firewall", str(error))
+@pytest.mark.parametrize(
+    ("layout", "host", "verdict", "ranks"),
+    [
+        ("ab", "b", "drop", (0, 1)),
+        ("abc", "a", "reject", (0,)),
+        ("abc", "b", "reject", (1,)),
+        ("abc", "c", "drop", (2,)),
+    ],
+)
+def test_a_firewall_that_lets_only_the_store_through(cluster, layout, host, verdict, ranks):
+    cluster.leave_only_the_store(host, verdict)
+    for error in failures(cluster, layout, {}):
+        assert (type(error), error.ranks) == (PeerFailedError, ranks)
+        assert re.search(r"rank . cannot connect to rank . at 10\.7\.0\..(.*\n)+.*firewall", str(error))
+
+
+@pytest.mark.parametrize("obstacle", ["a closed network", "an address that every host holds"])
+def test_the_hosts_names_stand_in_for_a_route_that_fails(cluster, obstacle):
+    for number, host in enumerate("ab", 1):
+        cluster.ip(host, f"address add 10.9.0.{number}/24 dev eth0", "address add 10.96.0.5/32 dev docker0")
+        (cluster.folder / f"hosts-{host}").write_text("127.0.0.1 localhost\n10.9.0.1 a\n10.9.0.2 b\n")
+    if is_closed := obstacle == "a closed network":
+        cluster.leave_only_the_store("b", "reject", "10.7.0.0/24")
+    else:
+        cluster.on("b", "nft", "-f", "-", script=SERVICE)
+    found = cluster.endings(lambda _: use_all_groups(launch("ab")), "ab", "10.7.0.1" if is_closed else "10.96.0.5")
+    assert [own in addresses for own, addresses in zip(("10.9.0.1", "10.9.0.2"), unwrap(found), strict=True)] == [
+        True
+    ] * 2
 
 
 @pytest.mark.parametrize("traffic", ["ours", "backward", "lazy"])
@@ -193,7 +222,7 @@ def test_an_nccl_job_gets_over_gloos_variables(cluster, variables, caplog):
 
     (total, (warning,)), second = unwrap(cluster.endings(work, "ab"))
     assert (total, second) == (2, (2, []))
-    assert re.match(r"CPU tensors go by tcp on eth0 10\.7\.0\.1", warning)
+    assert re.match(r"Gloo goes by tcp on eth0 10\.7\.0\.1", warning)
 
 
 def test_an_nccl_job_tries_nccls_interface(cluster):
@@ -225,3 +254,25 @@ def test_an_nccl_job_starts_even_without_gloo(cluster, obstacle, caplog):
 
     found = unwrap(cluster.endings(work, "ab"))
     assert found == [("none", None, ["The job goes on with NCCL alone: "]), ("none", None, [])]
+
+
+def test_an_nccl_job_that_asks_for_the_check_needs_gloo(cluster):
+    cluster.leave_only_the_store("b", "reject")
+    endings = cluster.endings(lambda _: pretend_to_have_nccl(check=True), "ab")
+    assert [type(ending.error) for ending in endings] == [PeerFailedError] * 2
+
+
+def test_torchs_groups_do_not_fall_back_from_tls_to_plain_text():
+    def work(rank):
+        dist.init_process_group("gloo")
+        os.environ["GLOO_DEVICE_TRANSPORT"] = "TCP_TLS"
+        # The default group stands in for NCCL's.
+        _connector.has_nccl, _compat.backend_name = lambda: True, lambda group: "nccl"
+        _compat.new_nccl_backend = lambda *_: _compat.backends_of(dist.group.WORLD)[0]
+        fabric = L.Fabric(accelerator="cpu", devices=2, plugins=[TorchCollective()])
+        fabric.launch()
+        with fabric.collective, pytest.raises(RuntimeError, match="asked for TLS, and cannot be trusted"):
+            dist.new_group(backend="gloo")
+        return fabric.collective.transport
+
+    assert in_processes(work, 2) == ["none"] * 2

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import signal
 import time
 
@@ -57,7 +58,7 @@ def pretend(built, answer):
         (None, "eth2 10.2.0.2"),
         ("eth", "eth2 10.2.0.2"),
         ("^docker,lo", "eth2 10.2.0.2"),
-        ("^eth", "docker0 172.17.0.1"),
+        ("^eth", "ib0 fd03::1"),
         ("^=eth2,docker0,eth", "eth10 10.10.0.1"),
         (" ib , mlx ", "ib0 fd03::1"),
         ("eth10,eth2,", "eth10 10.10.0.1, eth2 10.2.0.2"),
@@ -80,6 +81,7 @@ def test_which_interfaces_a_setting_stands_for(interface, expected):
 
 def test_without_a_main_address_no_bridge_is_chosen(monkeypatch):
     monkeypatch.setattr(interfaces, "find_all", lambda: HOST)
+    monkeypatch.setattr(interfaces, "resolve", lambda name: ["127.0.1.1"])
     here, there = Sighting("here", None, None), Sighting("there", None, None)
     assert [find_route(here, job).address for job in ([here], [here, there])] == ["127.0.0.1", "10.10.0.1"]
 
@@ -98,7 +100,7 @@ def test_the_choice_governs_torchs_groups_until_teardown(variable, arguments, ad
         constructor = dist.ProcessGroupGloo.__init__
         fabric = launch("aa", **arguments)
         dist.barrier(dist.new_group())
-        found = listening() if rank else {address}
+        found = listening(but=int(os.environ["MASTER_PORT"]))
         fabric.collective.teardown()
         return found, dist.ProcessGroupGloo.__init__ == constructor, os.environ["GLOO_SOCKET_IFNAME"]
 
@@ -109,6 +111,15 @@ def test_an_interface_that_no_rank_has():
     for ending in endings_of_processes(lambda _: launch("aa", interface="nothing0"), 2):
         assert type(ending.error) is ValueError
         assert "This host has: lo (127.0.0.1" in str(ending.error)
+
+
+def test_too_few_descriptors():
+    def work(rank):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100 if rank else 1000))
+        return str(error_of(lambda: launch("aa"))[0]), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    (message, raised_limit), _ = in_processes(work, 2)
+    assert ("rank 1 cannot set up Gloo" in message, "`ulimit -n` is 100" in message, raised_limit) == (True, True, 144)
 
 
 def test_a_hostname_of_another_host():

@@ -24,6 +24,7 @@ from fabric_pg._errors import (
     UnknownGroupError,
 )
 from fabric_pg._group import Group
+from fabric_pg._metrics import MetricBinding
 from fabric_pg._ops.work import Work
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "GroupClosedError",
     "GroupError",
     "GroupExistsError",
+    "MetricBinding",
     "MismatchError",
     "NotAMemberError",
     "PeerFailedError",

@@ -19,7 +19,8 @@ from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_optional_seconds, as_ranks
 from fabric_pg._compat import GlooRequest, not_compiled
 from fabric_pg._control.abort import Abort, AbortState
-from fabric_pg._group import FORMAT_VERSION, Group, require_known_format
+from fabric_pg._formats import FORMAT_VERSION, require_known_format
+from fabric_pg._group import Group
 from fabric_pg._network import transports
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._operations import Operations
@@ -50,6 +51,7 @@ class TorchCollective(Operations, _attach.Attachable):
     Args:
         groups: Global ranks by name, opened at launch.
         mesh: Sizes by axis, row-major; one may be -1. Each axis names this rank's group along it.
+        data_parallel: An axis of the mesh. DDP averages over it, and the samplers shard by it.
         backend: "nccl" or "gloo" for CUDA tensors. Default: the strategy's. CPU tensors always work.
         timeout: The deadline of one operation. Default: the strategy's.
         warn_after: A call that waits this long logs once who is waiting for whom. None for never.
@@ -69,6 +71,7 @@ class TorchCollective(Operations, _attach.Attachable):
         *,
         groups: Mapping[str, Sequence[int] | Tensor] | None = None,
         mesh: Mapping[str, int] | None = None,
+        data_parallel: str | None = None,
         backend: str | None = None,
         timeout: Duration | None = None,
         warn_after: Duration | None = 60,
@@ -81,6 +84,7 @@ class TorchCollective(Operations, _attach.Attachable):
         settings = Settings.parse(
             groups=groups,
             mesh=mesh,
+            data_parallel=data_parallel,
             backend=backend,
             timeout=timeout,
             warn_after=warn_after,
@@ -272,6 +276,9 @@ class TorchCollective(Operations, _attach.Attachable):
     def _channel(self) -> Channel:
         return self._scope.acting().channel(self._own_group)
 
+    def _handle(self) -> Group:
+        return Group(self._scope.acting(), self._own_group)
+
     def _choose_backend(self, asked: str | None) -> str | None:
         if isinstance(asked, str) and ":" in asked:
             asked = "nccl" if "nccl" in asked.lower() else "gloo"
@@ -364,6 +371,7 @@ class GlooCollective(TorchCollective):
         lazy_init: Whether two ranks connect only when they first talk. Default: ``TORCH_GLOO_LAZY_INIT``.
         groups: Global ranks by name, opened at launch.
         mesh: Sizes by axis, row-major; one may be -1.
+        data_parallel: An axis of the mesh. DDP averages over it, and the samplers shard by it.
         backend: Can only be "gloo".
         timeout: The deadline of one operation. Default: the strategy's.
         warn_after: A call that waits this long logs once who is waiting for whom. None for never.
@@ -383,6 +391,7 @@ class GlooCollective(TorchCollective):
         lazy_init: bool | None = None,
         groups: Mapping[str, Sequence[int] | Tensor] | None = None,
         mesh: Mapping[str, int] | None = None,
+        data_parallel: str | None = None,
         backend: str | None = None,
         timeout: Duration | None = None,
         warn_after: Duration | None = 60,
@@ -397,6 +406,7 @@ class GlooCollective(TorchCollective):
         super().__init__(
             groups=groups,
             mesh=mesh,
+            data_parallel=data_parallel,
             backend="gloo",
             timeout=timeout,
             warn_after=warn_after,

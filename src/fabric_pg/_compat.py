@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import torch.distributed.utils
 from torch._C import _distributed_c10d
 from torch.distributed import ProcessGroup, Store
 
@@ -33,10 +34,8 @@ CUDA = torch.device("cuda")
 # Holds the frames that `not_compiled` puts between ours.
 DYNAMO_FOLDER = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
 # A thread that stands still in one of these files waits for other ranks.
-FILES_THAT_WAIT = tuple(
-    os.path.join("torch", *path.split("/"))
-    for path in ("distributed/distributed_c10d.py", "distributed/utils.py", "nn/parallel/distributed.py")
-)
+_TORCH_FILES = ("distributed/distributed_c10d.py", "distributed/utils.py", "nn/parallel/distributed.py")
+FILES_THAT_WAIT = (__file__, *(os.path.join("torch", *path.split("/")) for path in _TORCH_FILES))
 FILE_OF_BACKWARD = os.path.join("torch", "autograd", "graph.py")
 # The methods of DDP that communicate during the forward pass.
 DDP_FORWARD_STEPS = ("_pre_forward", "_post_forward")
@@ -54,6 +53,17 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 # `torch.inference_mode` without its Python wrapper, which costs several times as much.
 inference_mode: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(torch._C._InferenceMode, True)
+
+
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One row of all their values. That of one tensor may be a view."""
+    return cast(torch.Tensor, torch._utils._flatten_dense_tensors(tensors))
+
+
+def broadcast_weights(module: torch.nn.Module, group: ProcessGroup) -> None:
+    """From the group's first member, as DDP does."""
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    dist.utils._sync_module_states(module, group, 250 << 20, src=0, params_and_buffers_to_ignore=ignored)
 
 
 def is_profiling() -> bool:
@@ -129,7 +139,7 @@ class GlooRequest(NamedTuple):
     size: int
     seconds: float
     # Blocks until all members have connected.
-    build: Callable[[Sequence[GlooDevice]], None]
+    build: Callable[[Sequence[GlooDevice]], Backend]
 
 
 @contextlib.contextmanager
@@ -144,8 +154,9 @@ def intercepting_gloo(intercept: Callable[[GlooRequest], bool]) -> Iterator[None
             seconds = kwargs["timeout"].total_seconds()
             fields = {name: value for name, value in kwargs.items() if name != "timeout"}
 
-            def build(devices: Sequence[GlooDevice]) -> None:
+            def build(devices: Sequence[GlooDevice]) -> Backend:
                 original(self, *args, _gloo_options(devices, seconds, **fields))
+                return self
 
             if intercept(GlooRequest(args[0].underlying_store, args[1], args[2], seconds, build)):
                 return

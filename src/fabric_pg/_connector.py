@@ -34,6 +34,7 @@ from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site, has_nccl
 from fabric_pg._threads import Deadline, Task, all_at_once
 from fabric_pg._transports.gloo import GlooTransport
+from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl import NcclTransport
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import LocalTransport, MissingTransport
@@ -66,12 +67,15 @@ def _without_gloo(cause: Cause) -> str:
 class Connector:
     """Each group gets a private Gloo backend for our calls, and a process group for the user's."""
 
-    def __init__(self, job: Job, site: Site, settings: Settings, prefix: str, binding: Binding | Cause) -> None:
+    def __init__(
+        self, job: Job, site: Site, settings: Settings, prefix: str, binding: Binding | Cause, anchors: Anchors
+    ) -> None:
         """A cause in place of the binding says why an NCCL job has no Gloo."""
         self.job = job
         self.site = site
         self._settings = settings
         self._binding = binding
+        self._anchors = anchors
         self._check = settings.check if isinstance(binding, Binding) else False
         self._is_checked = self._check is not False
         self._prefix = prefix
@@ -123,6 +127,7 @@ class Connector:
         self.job.await_abort(deadline)
         for channel in channels:
             self.job.ledger.forget_group(channel.key)
+            self._anchors.drop(channel.key)
             self._declare(channel.members.name, None)
         self.disconnect(channels, deadline)
         for channel in set(channels).intersection(self._channels):
@@ -233,6 +238,8 @@ class Connector:
         backend = _compat.new_gloo_backend(
             self._prefixed(store, key), members.index, members.size, devices, max(timeout, CONNECT_SECONDS)
         )
+        if binding.is_lazy:
+            self._anchors.cast(key.partition("/")[0], backend)
         _compat.set_gloo_timeout(backend, timeout)
         if store is not None:
             self._idle_stores.append(store)

@@ -5,12 +5,11 @@ from typing import Any
 from torch.distributed import ProcessGroup
 from typing_extensions import Self
 
+from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._operations import Operations
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope, State
 from fabric_pg._settings import BUILT_IN
-
-FORMAT_VERSION = 1
 
 
 class Group(Operations):
@@ -80,6 +79,9 @@ class Group(Operations):
     def _channel(self) -> Channel:
         return self._bound_scope().channel(self._name, self._epoch)
 
+    def _handle(self) -> "Group":
+        return self
+
     def _bound_scope(self) -> Scope:
         scope = self._scope
         if scope.state is State.NEW and (acting := scope.acting()) is not scope:
@@ -112,12 +114,4 @@ class Group(Operations):
             Scope(origin=state["collective"]),
             state["name"],
             state["epoch"],
-        )
-
-
-def require_known_format(instance: object, state: dict[str, Any]) -> None:
-    if state["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"This {type(instance).__name__} was saved in format {state['version']}, and this fabric-pg reads "
-            f"up to {FORMAT_VERSION}. Upgrade fabric-pg."
         )

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch.distributed import ProcessGroup, Store
@@ -36,6 +36,8 @@ class StoreHost:
     settings: Settings
     # Groups that we have let go of, and that the user may still hold.
     former_groups: Iterable[ProcessGroup]
+    # Closing such a group's sockets in the usual way could kill a peer.
+    is_lazy: Callable[[ProcessGroup], bool]
 
     def stay(self, board: Board, deadline: Deadline, exiting: bool) -> None:
         """Wait for the peers here and now."""
@@ -43,7 +45,7 @@ class StoreHost:
         if not Deadline(min(DELIVERY_SECONDS, deadline.remaining)).poll_until(peers.are_gone):
             # They may be waiting for this very rank, in torch's own calls. Its exit would have freed them.
             for group in {*self.former_groups, *(_compat.registered_groups() if exiting else ())}:
-                for backend in filter(_compat.is_gloo, _compat.backends_of(group)):
+                for backend in filter(_compat.is_gloo, () if self.is_lazy(group) else _compat.backends_of(group)):
                     close_sockets(backend)
             deadline.poll_until(peers.are_gone)
         self._tell_of_later_failure(peers, exiting)

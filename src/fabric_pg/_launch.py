@@ -1,6 +1,7 @@
 """The start of a job: the ranks meet, compare their arguments, settle on a network, and get a default group."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
+from fabric_pg import _compat
 from fabric_pg._compat import GlooRequest
 from fabric_pg._connector import connect_natively
 from fabric_pg._control import blame
@@ -19,9 +21,11 @@ from fabric_pg._control.waiting import failing_the_job, meet
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
 from fabric_pg._network.steering import steering_gloo
+from fabric_pg._network.transports import variable_asks_for_tls
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline
+from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._watch import Watch
 
@@ -42,6 +46,11 @@ class Launch:
         # A cause says why an NCCL job has no Gloo.
         self.binding: Binding | Cause | None = None
         self.own_default_group: ProcessGroup | None = None
+        self.anchors = Anchors()
+        self._older_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+
+    def is_anchored(self, group: ProcessGroup) -> bool:
+        return isinstance(self.binding, Binding) and self.binding.is_lazy and group not in self._older_groups
 
     def meet(self, site: Site) -> Negotiation:
         job, patience = self._job, max(site.timeout, _LAUNCH_SECONDS)
@@ -53,7 +62,7 @@ class Launch:
         with failing_the_job(job, wait):
             self._watch.start(site)
             if job.line is not None:
-                self._compare(meet(job, wait, [Identity.of_this_process(), self._settings.shared_part()]))
+                self._compare(meet(job, wait, [Identity.of_this_process(), self._settings.shared_part(), site.size]))
             job.ledger.end(wait)
             negotiation.look_around(site.main_address)
         if job.rank not in (neighbours := negotiation.ranks_on_main_host()):
@@ -61,6 +70,7 @@ class Launch:
         return negotiation
 
     def settle_network(self, site: Site, negotiation: Negotiation, needs_gloo: bool) -> None:
+        self._older_groups.update(_compat.registered_groups())
         self.binding = negotiation.require_binding() if needs_gloo else negotiation.find_binding()
         if site.default_group == "owned" or (site.default_group == "borrowed" and site.is_attached):
             self._steering.enter_context(steering_gloo(self._steer))
@@ -96,16 +106,24 @@ class Launch:
     def _compare(self, notes: dict[int, Any]) -> None:
         job = self._job
         job.roster = Roster(job.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
+        if len(set((sizes := {rank: f"{note[2]} ranks" for rank, note in notes.items()}).values())) > 1:
+            advice = "Give every host the same numbers of nodes and of processes."
+            title = "ranks disagree on the world size"
+            job.fail_and_raise(blame.for_disagreement(title, sizes, advice, group=WORLD, op="setup"))
         self._watch.watch_peers()
         texts = {rank: note[1] for rank, note in notes.items()}
         if len(set(texts.values())) > 1:
             title = "ranks disagree on the arguments of the collective"
-            advice = "Give every rank the same `groups`, `mesh` and `check`."
+            advice = "Give every rank the same `groups`, `mesh`, `data_parallel` and `check`."
             job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=WORLD, op="setup"))
 
     def _steer(self, request: GlooRequest) -> bool:
         if isinstance(self.binding, Binding):
-            request.build(self.binding.open_devices())
+            backend = request.build(self.binding.open_devices())
+            if self.binding.is_lazy:
+                self.anchors.cast("torch", backend)
+        elif self.binding is not None and variable_asks_for_tls():
+            raise RuntimeError(f"Gloo was asked for TLS, and cannot be trusted with it, because {self.binding.message}")
         return isinstance(self.binding, Binding)
 
     def _connect(self, site: Site, connect: Callable[[], object]) -> None:

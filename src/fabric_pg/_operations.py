@@ -1,6 +1,5 @@
 """The operations that a collective and each of its groups offer."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
@@ -13,9 +12,9 @@ from torch.distributed import ReduceOp
 
 from fabric_pg import _compat
 from fabric_pg._arguments import Duration
+from fabric_pg._by_value import ByValue
 from fabric_pg._compat import not_compiled
 from fabric_pg._ops import in_place, objects
-from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import as_reduction
 from fabric_pg._ops.work import Work, finished
@@ -30,19 +29,15 @@ Rank = int | None
 Timeout = Duration | None
 
 
-class Operations(Collective):
+class Operations(ByValue, Collective):
     """Lightning's `Collective` interface on one group.
 
     Unless its docstring says otherwise, every member makes each call, and all in the same order.
 
     `src` and `dst` are global ranks; `group_src` and `group_dst` count within the group. Left out, the root is
     the group's first member. `timeout` replaces the group's deadline for one call. With `async_op=True` a call
-    returns a `Work` at once. No call records a gradient.
+    returns a `Work` at once. These calls record no gradient; those of `ByValue` do.
     """
-
-    @abstractmethod
-    def _channel(self) -> Channel:
-        """The open group, or an error that says why there is none."""
 
     @not_compiled
     def _run(

@@ -84,6 +84,10 @@ class Scope:
         return self.state is State.OPEN and self._pid == os.getpid()
 
     @property
+    def has_ended_well(self) -> bool:
+        return self.state is State.CLOSED and (self.job is None or self.job.failure is None)
+
+    @property
     def connector(self) -> Connector:
         if self._connector is None:
             raise self.not_open()

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -158,8 +159,8 @@ class Session:
             self.open()
         self.site = replace(self.site, is_attached=True)
 
-    def world(self) -> Channel:
-        return self._scope.channel(WORLD)
+    def channel(self, name: str = WORLD) -> Channel:
+        return self._scope.channel(name)
 
     def _get_device_mesh(self) -> DeviceMesh:
         sizes = _mesh.solve(self.settings.mesh, self.site.size)
@@ -181,6 +182,8 @@ class Session:
     def _needs_gloo(self) -> bool:
         """Whether the job would use Gloo without us, or has asked for it."""
         site = self.site
+        if self.settings.check is True and site.size > 1:
+            return True
         if self.settings.backend == "gloo" or "gloo" in str(site.init_arguments.get("backend")).lower():
             return True
         return site.backend == "gloo" and (site.size > 1 or site.default_group == "owned")
@@ -188,7 +191,9 @@ class Session:
     def _open_groups(self) -> None:
         site, scope = self.site, self._scope
         assert self.launch.binding is not None
-        self._connector = Connector(self.job, site, self.settings, self.launch.prefix, self.launch.binding)
+        self._connector = Connector(
+            self.job, site, self.settings, self.launch.prefix, self.launch.binding, self.launch.anchors
+        )
         scope.open(self._connector, self._get_device_mesh)
         default = None if site.default_group == "none" else dist.group.WORLD
         if default is not None and _compat.backend_name(default) != site.backend:
@@ -224,6 +229,8 @@ class Session:
         ABORTED.update(dict.fromkeys(self._former_groups, cause.message))
         aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
         aborts += [functools.partial(self._abort_group, group) for group in groups]
+        if isinstance(self.launch.binding, Binding) and self.launch.binding.is_lazy:
+            aborts.append(self._abort_lazy_backends)
         self.job.are_groups_aborted = abort_at_once(aborts, Deadline(self.settings.teardown_timeout))
         self.settlement.note_abort()
         del groups, aborts
@@ -233,7 +240,12 @@ class Session:
         if _compat.backend_name(group) == "nccl":
             # It may end a peer's call as if that had succeeded, and only the store can tell the peer otherwise.
             self.job.await_publication(self.settings.teardown_timeout / 2)
-        abort_group(group)
+        abort_group(group, with_gloo=not self.launch.is_anchored(group))
+
+    def _abort_lazy_backends(self) -> None:
+        # By then the peers know too, and start no connection that would kill this process.
+        time.sleep(min(2 * self.job.tick, self.settings.teardown_timeout / 2))
+        self.launch.anchors.close_sockets()
 
     def _leave(self, deadline: Deadline, last_words: str, is_done: bool, exiting: bool) -> None:
         job = self.job
@@ -249,6 +261,7 @@ class Session:
             log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
         patience = REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS)
         board = None if job.line is None else job.line.close(patience)
+        self.launch.anchors.drop_all()
         self._free_groups(deadline)
         log.debug("Rank %d has closed its groups.", job.rank)
         if has_failed and exiting:
@@ -257,7 +270,7 @@ class Session:
             atexit.register(keep_forever, self._former_groups)
         store, self.site = self.site.store, replace(self.site, store=None)
         if store is not None and board is not None and job.store_host == job.rank:
-            host = StoreHost(store, job, self.settings, self._former_groups)
+            host = StoreHost(store, job, self.settings, self._former_groups, self.launch.is_anchored)
             if self.site.default_group == "borrowed" and not (exiting or has_failed):
                 host.stay_until_exit(board)
             else:

@@ -28,6 +28,7 @@ Check = bool | Literal["auto"]
 class Settings:
     groups: dict[str, tuple[int, ...]]
     mesh: dict[str, int]
+    data_parallel: str | None
     backend: str | None
     timeout: float | None
     warn_after: float | None
@@ -49,6 +50,7 @@ class Settings:
         heartbeat_timeout: Any,
         teardown_timeout: Any,
         check: Any,
+        data_parallel: Any = None,
         warn_after: Any = 60,
         stop_signals: Any = (),
         on_abort: Any = (),
@@ -59,6 +61,7 @@ class Settings:
         settings = cls(
             groups={} if groups is None else _as_groups(groups),
             mesh={} if mesh is None else _mesh.as_mesh(mesh),
+            data_parallel=None if data_parallel is None else as_name("data_parallel", data_parallel),
             backend=as_backend(backend),
             timeout=as_optional_seconds("timeout", timeout),
             heartbeat_timeout=as_optional_seconds("heartbeat_timeout", heartbeat_timeout),
@@ -74,6 +77,11 @@ class Settings:
                 raise ValueError(f"{name!r} is a built-in group. Choose another name in `groups` or `mesh`.")
             if name in settings.mesh and name in settings.groups:
                 raise ValueError(f"{name!r} is in both `groups` and `mesh`. Rename one of them.")
+        if data_parallel not in (None, *settings.mesh):
+            raise ValueError(
+                f"`data_parallel` is {data_parallel!r}, which is no axis of `mesh` ({settings.mesh}). "
+                f"Declare it, as in `mesh={{{data_parallel!r}: -1, 'tp': 2}}`."
+            )
         return settings
 
     @property
@@ -95,7 +103,8 @@ class Settings:
     def shared_part(self) -> str:
         """The settings on which all ranks must agree, as text."""
         groups = {name: list(ranks) for name, ranks in sorted(self.groups.items())}
-        return f"groups={groups}, mesh={self.mesh}, check={self.check!r}"
+        axis = f", data_parallel={self.data_parallel!r}" * (self.data_parallel is not None)
+        return f"groups={groups}, mesh={self.mesh}{axis}, check={self.check!r}"
 
 
 def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:

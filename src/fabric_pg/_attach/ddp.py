@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric_pg import _compat
+from fabric_pg._attach.data_parallel import ddp_arguments
 from fabric_pg._attach.guards import Guard
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._control.symptoms import explain_torch_error
@@ -21,7 +22,14 @@ class SetUpGuard(Guard):
     """On the strategy's method that wraps a module, which broadcasts its weights."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = super().__call__(*args, **kwargs)
+        strategy, own = self._target, vars(self._target).get("_ddp_kwargs")
+        try:
+            if own is not None:
+                strategy._ddp_kwargs = own | ddp_arguments(self._collective)
+            module = super().__call__(*args, **kwargs)
+        finally:
+            if own is not None:
+                strategy._ddp_kwargs = own
         if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1:
             for name in _compat.DDP_FORWARD_STEPS:
                 vars(module)[name] = _ForwardGuard(self._collective, self._owner, module, name)

@@ -1,12 +1,16 @@
 """A stand-in for one method of one Lightning object, and what it may ask of the collective."""
 
+import contextlib
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from fabric_pg._compat import GlooRequest
 from fabric_pg._control.job import Job
+from fabric_pg._group import Group
 from fabric_pg._session import Session
 from fabric_pg._settings import Settings
 
@@ -17,6 +21,9 @@ class Attachable(ABC):
     _settings: Settings
     # The current one, or the last.
     _session: Session | None
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> Group: ...
 
     @abstractmethod
     def _attach(self, sole_device: torch.device | None) -> None:
@@ -34,6 +41,17 @@ class Attachable(ABC):
 
     def _job(self) -> Job | None:
         return None if self._session is None else self._session.job
+
+
+@contextlib.contextmanager
+def name_swapped(module: str, name: str, replacement: Any) -> Iterator[None]:
+    """For what Lightning looks up in one of its modules, and offers no other way to change."""
+    names = vars(sys.modules[module])
+    original, names[name] = names[name], replacement
+    try:
+        yield
+    finally:
+        names[name] = original
 
 
 class Hook:

@@ -8,14 +8,17 @@ from typing import Any
 import torch.distributed as dist
 
 from fabric_pg._attach.children import supervise
+from fabric_pg._attach.data_parallel import EvaluationSetUp, require_ddp, shard_samplers
 from fabric_pg._attach.ddp import SetUpGuard
-from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DataGuard, DecisionGuard, HarmlessGuard
+from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DecisionGuard, HarmlessGuard
 from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
+from fabric_pg._attach.named_groups import GatherGuard, ReduceGuard
 from fabric_pg._attach.reporting import report
 from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
 from fabric_pg._attach.trainer_signals import attach_to_signals, end_worker_on_sigterm
 from fabric_pg._control.process_exit import is_failure
+from fabric_pg._network.routes import warn_if_unknown
 from fabric_pg._network.steering import steering_gloo
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.process_groups import ABORTED
@@ -27,8 +30,8 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
         (_Open, strategy, "setup_environment"),
         (BarrierGuard, strategy, "barrier"),
         (BroadcastGuard, strategy, "broadcast"),
-        (DataGuard, strategy, "all_gather"),
-        (DataGuard, strategy, "all_reduce" if is_fabric else "reduce"),
+        (GatherGuard, strategy, "all_gather"),
+        (ReduceGuard, strategy, "all_reduce" if is_fabric else "reduce"),
         (SetUpGuard, strategy, "setup_module" if is_fabric else "_setup_model"),
         # A Trainer's strategy also runs the user's hooks before and after the pass.
         (HarmlessGuard, strategy if is_fabric else strategy.precision_plugin, "backward"),
@@ -40,6 +43,9 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
     else:
         hooks += [(_Run, owner, "_run"), (_OnException, strategy, "on_exception")]
         hooks += [(DecisionGuard, strategy, "reduce_boolean_decision"), (RemovalGuard, strategy, "remove_checkpoint")]
+        hooks += [(EvaluationSetUp, strategy, "setup")]
+    if not _is_alone(strategy):
+        require_ddp(collective, strategy)
     missing = [f"{type(target).__name__}.{name}" for _, target, name in hooks if not hasattr(target, name)]
     if is_fabric and not hasattr(sys.modules[f"{package}.fabric"], "_do_nothing"):
         missing.append("fabric._do_nothing")
@@ -78,6 +84,8 @@ class _Open(Hook):
                 f"MASTER_PORT. The failure: {ABORTED[default_group]}"
             )
         strategy, collective = self._target, self._collective
+        if not _is_alone(strategy) and default_group is None:
+            warn_if_unknown(strategy.cluster_environment.main_address)
         supervise(strategy.launcher, collective, collective._settings.teardown_timeout)
         try:
             with (
@@ -89,6 +97,8 @@ class _Open(Hook):
             report(collective, error, close=True)
             raise
         collective._open_attached(strategy.root_device, _is_alone(strategy))
+        if not _is_alone(strategy):
+            shard_samplers(collective, strategy)
 
 
 class _Launched(Hook):

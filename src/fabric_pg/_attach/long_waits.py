@@ -11,7 +11,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.hook import Attachable, Hook, name_swapped
 from fabric_pg._attach.reporting import report
 from fabric_pg._ops import in_place
 from fabric_pg._session import Session
@@ -26,7 +26,7 @@ class _EndlessBarrier:
 
     def __call__(self) -> None:
         assert self._collective._session is not None
-        world = self._collective._session.world()
+        world = self._collective._session.channel()
         world.run(lambda: in_place.long_barrier(self._op), _FOREVER)
 
     def __enter__(self) -> Self:
@@ -40,21 +40,12 @@ class _EndlessBarrier:
 
 
 class _OnOurBarrier(Hook):
-    @contextlib.contextmanager
-    def _our_barrier(self) -> Iterator[None]:
-        """Lightning looks the class up in the method's module, and offers no other way in."""
+    def _our_barrier(self) -> contextlib.AbstractContextManager[None]:
         session = self._collective._session
-        owner = next(it for it in reversed(type(self._target).__mro__) if self._name in vars(it))
-        names = vars(sys.modules[owner.__module__])
-        theirs = names.get("_InfiniteBarrier")
-        if theirs is None or session is None or not self._can_replace(session):
-            yield
-            return
-        names["_InfiniteBarrier"] = lambda: _EndlessBarrier(self._collective, self._name)
-        try:
-            yield
-        finally:
-            names["_InfiniteBarrier"] = theirs
+        module = next(it for it in reversed(type(self._target).__mro__) if self._name in vars(it)).__module__
+        if not hasattr(sys.modules[module], "_InfiniteBarrier") or session is None or not self._can_replace(session):
+            return contextlib.nullcontext()
+        return name_swapped(module, "_InfiniteBarrier", lambda: _EndlessBarrier(self._collective, self._name))
 
     @staticmethod
     def _can_replace(session: Session) -> bool:

@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     doctor.add_argument("--json", action="store_true", help="print one JSON object in place of the tables")
+    doctor.add_argument("--local", action="store_true", help="look at this host alone, whatever RANK says")
     doctor.add_argument("--main-address", metavar="HOST", help="the host of rank 0 (default: the launcher's)")
     doctor.add_argument("--main-port", type=int, metavar="PORT", help="its port (default: the launcher's)")
     doctor.add_argument(

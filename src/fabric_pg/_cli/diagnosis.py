@@ -1,11 +1,12 @@
 """From the links between ranks to the ranks at fault. Pure functions."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fabric_pg._cli.findings import Link, Problem
 from fabric_pg._control.cause import name_ranks
+from fabric_pg._network.pairs import most_broken
 
 _SLOW_FACTOR = 5
 # Below this, a difference in latency is the scheduler's noise.
@@ -49,14 +50,13 @@ def find_unreachable(links: Sequence[Link], hosts: Mapping[int, str]) -> list[Pr
     if not (broken := [link for link in links if link.error]):
         return []
     is_local = all(link.is_local for link in broken)
-    tried = Counter(rank for link in links if link.is_local == is_local for rank in link.ranks)
-    failed = Counter(rank for link in broken if link.is_local == is_local for rank in link.ranks)
-    shares = {rank: count / tried[rank] for rank, count in failed.items()}
-    ranks = sorted(rank for rank, share in shares.items() if share == max(shares.values()))
+    tried = [link for link in links if link.is_local == is_local]
+    ranks = most_broken((link.ranks for link in tried), (link.ranks for link in tried if link.error))
     names = list(dict.fromkeys(hosts[rank] for rank in ranks))
     example = max(broken, key=lambda link: len(link.error or ""))
     what = (
-        f"Cannot be reached: {name_ranks(ranks)} on host{'s' * (len(names) > 1)} {', '.join(names[:8])}. "
+        f"{'Cannot reach each other' if len(names) > 1 else 'Cannot be reached'}: {name_ranks(ranks)} "
+        f"on host{'s' * (len(names) > 1)} {', '.join(names[:8])}. "
         f"{len(broken)} of {len(links)} links failed, such as that of {name_ranks(example.ranks)}: {example.error}"
     )
     cure = "Let the ranks' addresses reach each other on all TCP ports, or name another interface with --interface."

@@ -16,9 +16,10 @@ from fabric_pg import _site
 from fabric_pg._cli import diagnosis, host, links, tables
 from fabric_pg._cli.findings import Findings, Problem, Rank
 from fabric_pg._collective import TorchCollective
+from fabric_pg._control.cause import name_ranks
 from fabric_pg._control.job import Job
 from fabric_pg._environment import redirected
-from fabric_pg._errors import CollectiveError
+from fabric_pg._errors import CollectiveError, CollectiveTimeoutError, MismatchError
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import make_offer
 from fabric_pg._network.options import NetworkOptions
@@ -26,9 +27,10 @@ from fabric_pg._network.routes import Sighting, find_route
 from fabric_pg._scope import Scope
 from fabric_pg._session import Session
 
-_SETTING_CURE = "Change that setting, or leave it out for the default."
+_SETTING_CURE = "Change that setting, or give this host what it asks for."
 _STORE_CURE = (
-    "Start every rank, and let every host reach the main address and port. If they start slowly, raise --timeout."
+    "Start every rank, and let every host reach the main address and port. If they start slowly, raise "
+    "--timeout. For this host alone, pass --local."
 )
 
 
@@ -42,7 +44,7 @@ class Place(NamedTuple):
 def run(options: argparse.Namespace) -> int:
     try:
         network = NetworkOptions.parse(options.transport, options.interface, options.hostname)
-        place = _find_place(options.main_address, options.main_port)
+        place = _find_place(options.main_address, options.main_port, options.local)
     except ValueError as error:
         print(f"fabric-pg doctor: error: {error}", file=sys.stderr)
         return 2
@@ -50,7 +52,9 @@ def run(options: argparse.Namespace) -> int:
         findings = host.examine(place.address)
         sighting = Sighting.take(place.address)
         offer = make_offer(network, find_route(sighting, ()))
-        host.note_choice(findings.host, offer)
+        # The main host's choice depends on what the other hosts see.
+        if (place.address is None or sighting.main) and not (place.size > 1 and sighting.is_on_main_host):
+            host.note_choice(findings.host, offer)
         if offer.problem:
             findings.problems.append(Problem(offer.problem, _SETTING_CURE))
 
@@ -58,8 +62,7 @@ def run(options: argparse.Namespace) -> int:
             write(tables.as_json(findings) if options.json else tables.as_text(findings))
 
         if place.size == 1:
-            if place.address is None:
-                findings.notes.append("To see the choice in a job on several hosts, give --main-address.")
+            host.judge_alone(findings, offer, sighting)
             show()
         else:
             for problem in findings.problems:
@@ -68,11 +71,11 @@ def run(options: argparse.Namespace) -> int:
     return int(bool(findings.problems))
 
 
-def _find_place(address: str | None, port: int | None) -> Place:
+def _find_place(address: str | None, port: int | None, is_local: bool) -> Place:
     variables = os.environ
     address, own_port = address or variables.get("MASTER_ADDR"), port or variables.get("MASTER_PORT")
     rank, size = 0, 1
-    if "WORLD_SIZE" in variables and "RANK" in variables:
+    if variables.get("WORLD_SIZE") and variables.get("RANK"):
         rank, size = _site.find_rank(None, None, None)
     # A batch script has SLURM_NTASKS too, and is only one process.
     elif "SLURM_STEP_NUM_TASKS" in variables and "SLURM_PROCID" in variables:
@@ -81,6 +84,10 @@ def _find_place(address: str | None, port: int | None) -> Place:
         address = address or SLURMEnvironment.resolve_root_node_address(nodes)
         # The port that Lightning would use in this job.
         own_port = own_port or 15000 + int(variables.get("SLURM_JOB_ID", "0")) % 10000
+    if own_port is not None and not (str(own_port).isdecimal() and 0 < int(own_port) < 1 << 16):
+        raise ValueError(f"The main port is {own_port!r}, and must be a number from 1 to 65535.")
+    if is_local:
+        return Place(0, 1, address, own_port)
     if size > 1 and not (address and own_port):
         raise ValueError(
             f"There are {size} ranks. Give --main-address and --main-port, or MASTER_ADDR and MASTER_PORT."
@@ -114,8 +121,12 @@ def _join_job(
         negotiation.exchange(None)
     except CollectiveError as error:
         session.job.is_reported = True
-        what = str(error).removesuffix("\nIf that much time is expected, raise `timeout`.")
-        findings.problems.append(Problem(what, _STORE_CURE, list(error.ranks)))
+        what, cure = str(error), _STORE_CURE
+        if isinstance(error, CollectiveTimeoutError):
+            what = f"Not there after {seconds:g} s: {name_ranks(error.ranks)}."
+        elif isinstance(error, MismatchError):
+            what, _, cure = what.rpartition("\n")
+        findings.problems.append(Problem(what, cure, list(error.ranks)))
         if not is_shown and (place.rank == 0 or 0 in error.ranks or not error.ranks):
             show()
     finally:

@@ -15,7 +15,9 @@ from fabric_pg._network.interfaces import Pattern
 from fabric_pg._network.offers import INTERFACE_VARIABLE, Offer
 from fabric_pg._network.routes import Sighting
 from fabric_pg._site import has_nccl
+from fabric_pg._threads import Task
 
+_DNS_SECONDS = 3.0
 _PREFIXES = ("GLOO_", "TORCH_GLOO_", "NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "MASTER_")
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "NODE_RANK", "CUDA_VISIBLE_DEVICES", "SLURM_PROCID", "SLURM_NTASKS")
 
@@ -42,6 +44,33 @@ def note_choice(host: Host, offer: Offer) -> None:
         host.chosen_interfaces = [endpoint.interface for endpoint in offer.binding().endpoints]
 
 
+def judge_alone(findings: Findings, offer: Offer, sighting: Sighting) -> None:
+    """What the choice would mean in a job, without other ranks to compare with."""
+    main, variables = findings.host.main_address, os.environ
+    if variables.get("SLURM_NTASKS", "1") != "1":
+        findings.notes.append("No ranks were connected. For that, start this command with srun.")
+    if main is None:
+        findings.notes.append("To see the choice in a job on several hosts, give --main-address.")
+    elif sighting.is_on_main_host:
+        findings.notes.append("This is the main host. In a job on several, it binds where the others find it.")
+    elif sighting.main is not None and not (offer.problem or offer.is_on_route):
+        if any(it.address and interfaces.is_loopback(it.address) for it in offer.binding().endpoints):
+            what = f"Gloo would bind loopback ({offer.reason}), where the host of {main} cannot reach it."
+            findings.problems.append(Problem(what, "Leave that setting out, or name an interface that others reach."))
+        else:
+            findings.notes.append(f"The chosen interface is not the one that routes to {main}.")
+
+
+def _is_dns_slow(main_address: str) -> bool:
+    """torch also asks for the name behind each connection to the store."""
+
+    def look_up() -> None:
+        for address in interfaces.resolve(main_address)[:1]:
+            socket.getnameinfo((address, 0), 0)
+
+    return not Task("dns", look_up).poll(_DNS_SECONDS)
+
+
 def _find_problems(host: Host) -> list[Problem]:
     problems = []
     try:
@@ -52,6 +81,9 @@ def _find_problems(host: Host) -> list[Problem]:
         problems.append(
             Problem("This host has GPUs, but torch has no NCCL.", "Install a CUDA build of torch for Linux.")
         )
+    if host.main_address and _is_dns_slow(host.main_address):
+        what = f"DNS takes over {_DNS_SECONDS:g} s for {host.main_address}, and torch asks it for every connection."
+        problems.append(Problem(what, "Mend /etc/resolv.conf, or list the job's hosts in /etc/hosts."))
     if host.main_address and Sighting.take(host.main_address).main is None:
         if addresses := interfaces.resolve(host.main_address):
             what = f"There is no route to the main address {host.main_address} ({', '.join(addresses)})."
@@ -69,13 +101,13 @@ def _take_notes(host: Host) -> list[str]:
     notes = []
     gloo = Pattern.parse(os.environ.get(INTERFACE_VARIABLE, ""))
     if gloo.names and (gloo.is_exact or not gloo.is_list_of(host.interfaces)):
-        notes.append(
-            f"{INTERFACE_VARIABLE} is no plain list of this host's interfaces, and torch alone takes no other."
-        )
+        notes.append(f"{INTERFACE_VARIABLE} is a pattern. Programs without fabric_pg take only whole names.")
     own = interfaces.resolve(host.name)
     if not gloo.names and (not own or interfaces.is_loopback(own[0])):
         found = f"resolves to {own[0]}" if own else "does not resolve"
         notes.append(f"This host's name {found}. Without fabric_pg, Gloo would bind loopback and fail across hosts.")
+    elif not gloo.names and host.main_address and Sighting.take(host.main_address).source not in (None, *own):
+        notes.append(f"Without fabric_pg, Gloo would bind {own[0]}. If that is the faster network, name its interface.")
     if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
         notes.append("TORCH_DISTRIBUTED_DEBUG=DETAIL is slow, and hides torch's own calls from an abort.")
     if host.transports["tcp_tls"]:

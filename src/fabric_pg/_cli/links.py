@@ -1,26 +1,20 @@
-"""Connecting ranks in pairs over Gloo, and timing each pair."""
+"""Timing the links between ranks."""
 
 import functools
 import time
-from collections.abc import Iterator
-from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 
-from fabric_pg import _compat
 from fabric_pg._cli.findings import Link
 from fabric_pg._compat import Backend
 from fabric_pg._control.job import Job
 from fabric_pg._control.waiting import await_transfer
+from fabric_pg._network import pairs
 from fabric_pg._network.agreement import Offers
 from fabric_pg._network.negotiation import Negotiation
-from fabric_pg._network.trial import CONNECT_SECONDS, complaint_about
-from fabric_pg._threads import Deadline, Task
+from fabric_pg._threads import Task
 
-# Up to one more rank than this, every pair is tested.
-_MOST_PARTNERS = 7
 _PATIENCE = 8.0
 _PINGS = 30
 _PAYLOADS = (1 << 16, 1 << 20, *[1 << 23] * 3)
@@ -28,47 +22,23 @@ _PAYLOADS = (1 << 16, 1 << 20, *[1 << 23] * 3)
 _ENOUGH_SECONDS = 0.25
 
 
-def partners(rank: int, size: int) -> Iterator[int | None]:
-    """One for each round of a tournament, in which no rank meets another twice. None to sit a round out."""
-    wheel = size - 1 + size % 2
-    rounds = min(wheel, _MOST_PARTNERS)
-    for turn in (index * wheel // rounds for index in range(rounds)):
-        partner = turn if rank == wheel else wheel if rank == turn else (2 * turn - rank) % wheel
-        yield partner if partner < size else None
-
-
 def measure(job: Job, negotiation: Negotiation, offers: Offers) -> list[Link]:
     """Every rank calls this, and gets the links of all."""
-    devices = replace(offers.binding(job.rank), is_lazy=False).open_devices()
-    schedule = list(partners(job.rank, job.size))
-    pairs = {peer: (min(job.rank, peer), max(job.rank, peer)) for peer in schedule if peer is not None}
-    # Opening one can wait for DNS, which must not count against the pair.
-    stores = {peer: negotiation.store_for(f"pair/{low}-{high}") for peer, (low, high) in pairs.items()}
-    negotiation.exchange(None)
-    connect = functools.partial(_compat.new_gloo_backend, size=2, devices=devices, seconds=CONNECT_SECONDS)
-    ends = {peer: Task("connect", functools.partial(connect, stores[peer], int(job.rank > peer))) for peer in pairs}
-    Deadline(_PATIENCE).poll_until(lambda: job.failure is not None or all(end.poll(0) for end in ends.values()))
-    errors = negotiation.exchange([[peer, _error_of(end)] for peer, end in ends.items()])
+    ends, errors = negotiation.connect_pairs(offers, range(job.size), _PATIENCE)
     own = []
-    for peer in schedule:
+    for peer in pairs.partners(job.rank, job.size):
         if peer is not None:
-            link = Link(pairs[peer], offers.networks[peer] == offers.networks[job.rank])
-            link.error = max(dict(errors[job.rank])[peer], dict(errors[peer])[job.rank], key=len) or None
+            pair = (min(job.rank, peer), max(job.rank, peer))
+            link = Link(pair, offers.networks[peer] == offers.networks[job.rank], error=errors[pair] or None)
             if link.error is None:
                 timing = Task("timing", functools.partial(_time, ends[peer].result(), link))
                 await_transfer(job, timing)
-                link.error = _error_of(timing) or None
+                link.error = pairs.error_of(timing) or None
             own.append(vars(link))
         negotiation.exchange(None)
     halves = [Link(**half) for note in negotiation.exchange(own).values() for half in note]
     halves.sort(key=lambda half: half.ranks)
     return [_join(*both) for both in zip(halves[::2], halves[1::2], strict=True)]
-
-
-def _error_of(task: Task[Any]) -> str:
-    if not task.poll(0):
-        return f"no answer in {_PATIENCE:g} s"
-    return "" if task.error is None else complaint_about(task.error)[1]
 
 
 def _time(backend: Backend, link: Link) -> None:

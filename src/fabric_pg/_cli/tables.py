@@ -50,7 +50,7 @@ def _describe_host(host: Host) -> dict[str, list[str]]:
         ("Backends", split(host.backends)),
         ("Transports", split(host.transports)),
         ("Main address", host.main_address or "not given"),
-        ("Gloo would use", host.choice or "nothing: see below"),
+        ("Gloo would use", host.choice or "not known: see below"),
     ]
     interfaces = (
         (

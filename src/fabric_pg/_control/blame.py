@@ -2,12 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.ledger import Report, Wait, WaitReport, describe
 from fabric_pg._control.roster import Roster
 from fabric_pg._errors import MismatchError, PeerFailedError
 from fabric_pg._transports.protocol import Call
+
+_MOST_TERMS = 4
 
 # Only the ranks that answered the roll call.
 Reports = Mapping[int, Report]
@@ -96,7 +99,7 @@ def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roste
 
 def for_mismatch(group: str, calls: Mapping[int, Call], members: Sequence[int]) -> Cause:
     """`calls` is by global rank."""
-    numbers = {call.number for call in calls.values()}
+    numbers, calls = {call.number for call in calls.values()}, _without_common_terms(calls)
     texts = {rank: f"{call}, its call {call.number}" if len(numbers) > 1 else str(call) for rank, call in calls.items()}
     first = calls[min(calls)]
     subject = "a message" if first.number is None else f"call {min(filter(None, numbers))}"
@@ -136,6 +139,21 @@ def for_disagreement(
     (commonest, votes), (_, runner_up) = Counter(texts.values()).most_common(2)
     culprits = [rank for rank, text in texts.items() if text != commonest or votes == runner_up]
     return Cause(MismatchError, "\n".join([title, *lines, advice]), tuple(culprits), group, op)
+
+
+def _without_common_terms(calls: Mapping[int, Call]) -> Mapping[int, Call]:
+    """One missing key among twenty should be plain to see."""
+    if max(len(call.terms) for call in calls.values()) <= _MOST_TERMS:
+        return calls
+    common = set.intersection(*(set(call.terms) for call in calls.values()))
+
+    def shorten(call: Call) -> Call:
+        own = [term for term in call.terms if term not in common]
+        return replace(call, terms=(*own, *[f"{len(common)} more alike"] * bool(common)))
+
+    shortened = {rank: shorten(call) for rank, call in calls.items()}
+    is_clear = len({it.terms for it in shortened.values()}) == len({it.terms for it in calls.values()})
+    return shortened if is_clear else calls
 
 
 def _for_pieces(title: str, group: str, calls: Mapping[int, Call], members: Sequence[int]) -> Cause:

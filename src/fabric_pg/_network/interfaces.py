@@ -27,6 +27,11 @@ class Interface(NamedTuple):
         return self.is_up and bool(self.addresses)
 
     @property
+    def is_local_bridge(self) -> bool:
+        """Most hosts have one, with the same address on each."""
+        return self.name.startswith(("docker", "virbr", "br-", "kube-", "cni"))
+
+    @property
     def is_loopback(self) -> bool:
         return bool(self.addresses) and is_loopback(self.addresses[0])
 

@@ -56,6 +56,10 @@ class Offer(NamedTuple):
     problem: str = ""
 
     @classmethod
+    def refusal(cls, problem: str) -> "Offer":
+        return cls("", False, {}, "", False, problem)
+
+    @classmethod
     def decode(cls, data: list[Any]) -> "Offer":
         offer = cls(*data)
         decoded = {family: tuple(Endpoint(*it) for it in listed) for family, listed in offer.endpoints.items()}
@@ -87,14 +91,14 @@ def make_offer(options: NetworkOptions, route: Route, stand_in: str | None = Non
         offer = Offer(kind.name, is_lazy, endpoints, reason, holder is not None and names == {holder.name})
         _require_devices(offer.binding())
     except ValueError as problem:
-        return Offer("", False, {}, "", False, str(problem))
+        return Offer.refusal(str(problem))
     return offer
 
 
 def _claim_transport(options: NetworkOptions, keep_only_tls: bool) -> transports.Kind:
     if options.transport != "auto":
         return transports.claim(options.transport, "`transport`")
-    if keep_only_tls and "tls" not in os.environ.get(transports.VARIABLE, "").lower():
+    if keep_only_tls and not transports.variable_asks_for_tls():
         return transports.claim(None, "")
     return transports.claim(transports.named_by_variable(), transports.VARIABLE)
 
@@ -141,7 +145,7 @@ def _match(pattern: Pattern, here: list[Interface], route: Route) -> list[Interf
         pattern = pattern._replace(names=tuple(name for name in pattern.names if name not in down))
     matches = [it for it in usable.values() if pattern.matches(it.name)]
     holder = interfaces.holder_of(route.address, matches)
-    return [holder] if holder else sorted(matches, key=lambda it: it.is_loopback)[:1]
+    return [holder] if holder else sorted(matches, key=lambda it: (it.is_loopback, it.is_local_bridge))[:1]
 
 
 def _by_family(chosen: list[Interface], route: Route) -> dict[str, tuple[Endpoint, ...]]:

@@ -49,5 +49,5 @@ def _as_interface(value: Any) -> str | None:
     if not isinstance(value, str):
         raise TypeError(f"`interface` must be a name such as 'eth0', a list of names or a pattern, not {value!r}.")
     if not Pattern.parse(value).names:
-        raise ValueError(f"`interface` is {value!r}, which names nothing. Leave it out for the default.")
+        raise ValueError("`interface` names nothing. Leave it out for the default.")
     return value

@@ -1,15 +1,18 @@
 """The address by which the other ranks can best reach this one: the one on the way to the job's store."""
 
+import logging
+import socket
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from fabric_pg._control.roster import namespace
 from fabric_pg._network import interfaces
-from fabric_pg._network.interfaces import is_loopback
+from fabric_pg._network.interfaces import Interface, is_loopback
+from fabric_pg._threads import Task
+
+log = logging.getLogger("fabric_pg")
 
 _LOOPBACK = "127.0.0.1"
-# Bridges that most hosts have, with the same address on each.
-_LOCAL_BRIDGES = ("docker", "virbr", "br-")
 
 
 class Sighting(NamedTuple):
@@ -40,8 +43,12 @@ class Route(NamedTuple):
 
 
 def find_route(own: Sighting, sightings: Iterable[Sighting]) -> Route:
+    """May wait for DNS."""
     remote = [other for other in sightings if other.network != own.network]
     here = interfaces.find_all()
+    if own.source is not None and not is_loopback(own.source) and any(it.source == own.source for it in remote):
+        # Such as a Kubernetes service's address, which every node holds.
+        return route_by_name() or _any_way_out(here)
     if own.is_on_main_host:
         # The main host's own name often leads to 127.0.1.1 there, so only the others know where it is.
         for main in dict.fromkeys(other.main for other in remote if other.main and not is_loopback(other.main)):
@@ -54,7 +61,25 @@ def find_route(own: Sighting, sightings: Iterable[Sighting]) -> Route:
     for peer in dict.fromkeys(other.source for other in remote if other.source and not is_loopback(other.source)):
         if source := interfaces.source_towards(peer):
             return Route(source, f"the route to {peer}")
-    outward = [it for it in here if it.is_usable and not it.is_loopback and not it.name.startswith(_LOCAL_BRIDGES)]
+    return route_by_name() or _any_way_out(here)
+
+
+def warn_if_unknown(main_address: str) -> None:
+    """No error: a scheduler may publish the name only once the main host is up."""
+    lookup = Task("dns", lambda: interfaces.resolve(main_address))
+    if lookup.poll(1) and not lookup.result():
+        log.warning("The main address %r does not resolve. torch keeps trying until its timeout.", main_address)
+
+
+def route_by_name() -> Route | None:
+    """What torch alone would bind, if other hosts can reach that. May wait for DNS."""
+    here, addresses = interfaces.find_all(), interfaces.resolve(socket.gethostname())
+    own = (address for address in addresses if not is_loopback(address) and interfaces.holder_of(address, here))
+    return next((Route(address, "the address of this host's name") for address in own), None)
+
+
+def _any_way_out(here: list[Interface]) -> Route:
+    outward = [it for it in here if it.is_usable and not (it.is_loopback or it.is_local_bridge)]
     if outward:
         return Route(outward[0].addresses[0], "the first interface, for want of a main address")
     return Route(_LOOPBACK, "there is no other interface")

@@ -75,6 +75,10 @@ def named_by_variable() -> str | None:
     return name
 
 
+def variable_asks_for_tls() -> bool:
+    return "tls" in os.environ.get(VARIABLE, "").lower()
+
+
 def claim(name: str | None, source: str) -> Kind:
     """Commit this process to a transport. None takes the one that it has, or else the platform's own."""
     if name is not None:

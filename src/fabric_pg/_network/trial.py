@@ -3,8 +3,7 @@
 import contextlib
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import psutil
@@ -28,19 +27,19 @@ _GLOO_PEER = re.compile(r"remote=\[([^\]]+)\]")
 Complaint = tuple[str | None, str]
 
 
-def delegates_of(offers: Offers) -> list[int]:
+def delegates_of(offers: Offers, is_optional: bool) -> list[int]:
+    """On one host, a trial is worth its time only for a certificate, or if the job can go on after a failure."""
     delegates = [ranks[0] for ranks in offers.places()]
-    # On one host only a certificate can be in the way.
-    return [0, 1] if len(delegates) == 1 and offers.binding(0).transport == "tcp_tls" else delegates
+    return [0, 1] if len(delegates) == 1 and (is_optional or offers.binding(0).transport == "tcp_tls") else delegates
 
 
 class Trial:
     """Keep it until all ranks have said how theirs went: closing would cut off those that are still connecting."""
 
-    def __init__(self, job: Job, offers: Offers, key: str, store: Callable[[], Store]) -> None:
+    def __init__(self, job: Job, offers: Offers, delegates: list[int], key: str, store: Callable[[], Store]) -> None:
         self._job = job
         self._key = key
-        self._delegates = delegates = delegates_of(offers)
+        self._delegates = delegates
         self._peers = {address for rank in delegates for address in offers.addresses(rank)}
         binding = replace(offers.binding(job.rank), is_lazy=False)
 
@@ -80,20 +79,16 @@ def complaint_about(error: BaseException) -> Complaint:
     return peer and peer[1], re.sub(r"^\[[^\]]*\] *", "", text).splitlines()[0]
 
 
-def blame_for(complaints: Mapping[int, Complaint], offers: Offers) -> Fault:
-    """Of two hosts that cannot connect, the one off its route to the store, else the one that does not answer."""
+def blame_for(complaints: Mapping[int, Complaint], offers: Offers, suspects: Sequence[int]) -> Fault:
+    """Without `suspects`, both ends of a broken link are. Of those, blame any that are off their route to the store."""
     places = offers.places()
     by_address = {address: ranks for ranks in places for address in offers.addresses(ranks[0])}
-    suspects: Counter[int] = Counter()
-    lines = []
+    ends, lines = set(complaints), []
     for rank, (address, text) in sorted(complaints.items()):
-        targets = by_address.get(address or "", [])
+        ends.update(targets := by_address.get(address or "", []))
         lines.append(f"rank {rank} cannot connect{f' to {name_ranks(targets)} at {address}' * bool(targets)}: {text}")
-        suspects.update({suspect: 2 for ranks in places if rank in ranks for suspect in ranks})
-        suspects.update(dict.fromkeys(targets, 3))
-    astray = [rank for rank in suspects if not offers.offers[rank].is_on_route]
-    if not 0 < len(astray) < len(suspects):
-        astray = [rank for rank, weight in suspects.items() if weight == max(suspects.values())]
+    blamed = [rank for ranks in places if not set(suspects or ends).isdisjoint(ranks) for rank in ranks]
+    astray = [rank for rank in blamed if not offers.offers[rank].is_on_route] or blamed
     advice = (
         "Gloo listens on any free port, so no firewall may stand between these addresses. "
         "To test each pair, run `fabric-pg doctor` under the same launcher."

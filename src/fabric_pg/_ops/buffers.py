@@ -13,11 +13,17 @@ from fabric_pg._transports.pieces import as_bytes
 T = TypeVar("T")
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """The quick test for what most tensors are. `require_input` takes some others too."""
+    is_exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_transformed(tensor)
+    return tensor.layout is torch.strided and not is_exotic
+
+
 def require_input(argument: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"`{argument}` must be a tensor, not {type(tensor).__name__}. "
-            "Wrap it in `torch.tensor`, or use one of the object calls."
+            "Wrap it in `torch.tensor`, or use `sum`, `mean`, `collect` or `share`."
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"`{argument}` must be a dense tensor. Convert it with `to_dense()` or `dequantize()`.")
@@ -37,7 +43,8 @@ def require_output(argument: str, tensor: Any) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"`{argument}` requires grad, and this call would overwrite it without recording a gradient. "
-            "Pass `tensor.detach().clone()`, or call under `torch.no_grad()`."
+            "`sum`, `mean`, `cat`, `stack` and `share` do record one. Or pass `tensor.detach().clone()`, or call "
+            "under `torch.no_grad()`."
         )
     if not tensor.is_contiguous() and _overlaps_itself(tensor):
         raise ValueError(

@@ -1,6 +1,7 @@
 """An open group on this rank: the one door through which its calls go."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -79,6 +80,17 @@ class Channel:
         work._tally = self.tally
         return work
 
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """For the checks of an operation that makes its plans later. An error uses up a call number, as in `run`."""
+        self._require_usable()
+        assert self.host is not None
+        try:
+            yield
+        except BaseException:
+            self.host.skip_number()
+            raise
+
     def close_transports(self, seconds: float) -> None:
         if self.gpu is not None:
             self.gpu.close()
@@ -100,7 +112,7 @@ class Channel:
             if not is_message:
                 self.host.skip_number()
             raise
-        plan.call.source = calling_line()
+        plan.call.source = plan.call.source or calling_line()
         self.tally.calls += 1
         self.tally.bytes += plan.request.nbytes
         if not is_message:

@@ -35,6 +35,10 @@ def barrier(channel: Channel) -> Plan[None]:
     return Plan(Call("barrier"), Request("barrier"), lambda: None, after=fence)
 
 
+def plain_barrier(channel: Channel) -> Plan[None]:
+    return Plan(Call("barrier"), Request("barrier"), lambda: None)
+
+
 def long_barrier(op: str) -> Plan[None]:
     return Plan(Call(op), Request("barrier"), lambda: None, is_quiet=True)
 

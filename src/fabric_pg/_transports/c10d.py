@@ -24,7 +24,7 @@ REDUCE_OPS: dict[str, Any] = {
     "bxor": ReduceOp.BXOR,
 }
 
-_STUCK_SECONDS = 0.1
+_STUCK_SECONDS = 2.0
 _LAST_TAG = (1 << 31) - 1
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -73,39 +73,23 @@ def close_sockets(backend: Backend) -> None:
     """Free whoever waits in a Gloo backend. Its own `abort()` and `shutdown()` free nobody."""
     # The tag chooses among the backend's contexts, one for each network interface.
     for tag in range(_LAST_TAG, _LAST_TAG - _compat.gloo_context_count(backend), -1):
-        from_each = Task("abort", functools.partial(_time_out_on_each_peer, backend, tag))
-        if not from_each.poll(_STUCK_SECONDS):
-            # It waits for a lazy connection that the peer will never make.
-            Task("abort", functools.partial(_time_out_on_anybody, backend, tag)).poll(1)
-            from_each.poll(1)
+        # In a lazy backend that is not ours, it may wait for a connection that the peer will never make.
+        Task("abort", functools.partial(_time_out_on_each_peer, backend, tag)).poll(_STUCK_SECONDS)
 
 
 def _time_out_on_each_peer(backend: Backend, tag: int) -> None:
     """A timed-out receive is the only call that makes Gloo close its sockets."""
+    scrap = torch.empty(1, dtype=torch.uint8, device="cpu")
     for peer in range(backend.size()):
         if peer != backend.rank():
             with contextlib.suppress(RuntimeError):
-                backend.recv(_scrap(), peer, tag).wait(_MILLISECOND)
+                backend.recv([scrap], peer, tag).wait(_MILLISECOND)
 
 
-def _time_out_on_anybody(backend: Backend, tag: int) -> None:
-    """This waits for no connection. It does look up the peers in the store, which may be gone, but each only once."""
-    for _ in range(backend.size()):
-        with contextlib.suppress(RuntimeError):
-            work = backend.recv_anysource(_scrap(), tag)
-            with contextlib.suppress(RuntimeError):
-                work.wait(_MILLISECOND)
-            return
-
-
-def _scrap() -> list[torch.Tensor]:
-    return [torch.empty(1, dtype=torch.uint8, device="cpu")]
-
-
-def abort_group(group: ProcessGroup) -> None:
+def abort_group(group: ProcessGroup, with_gloo: bool = True) -> None:
     """NCCL aborts wait for each other, so all groups must be aborted at once, each on its own thread."""
     for backend in sorted(_compat.backends_of(group), key=_compat.is_gloo, reverse=True):
-        if _compat.is_gloo(backend):
-            close_sockets(backend)
-        else:
+        if not _compat.is_gloo(backend):
             backend.abort()
+        elif with_gloo:
+            close_sockets(backend)

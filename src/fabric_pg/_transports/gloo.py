@@ -27,12 +27,15 @@ from fabric_pg._transports.protocol import (
 # Up to here Gloo's ring spends its time on its many steps. Beyond, it wins by needing no copy of the data.
 _TWO_STEP_BYTES = 4 << 20
 _TWO_STEP_MEMBERS = 16
+# From here, for each member, a gather is better done without the copy of all pieces that Gloo's own makes.
+_BROADCAST_BYTES = 1 << 20
 
 
 class GlooTransport:
     def __init__(self, backend: Backend, is_checked: bool, is_lazy: bool = False) -> None:
         """If `is_lazy`, it blocks until all members have come."""
         self._is_checked = is_checked
+        self._is_lazy = is_lazy
         # No local variable or closure may hold the backend: a kept traceback would keep its threads alive.
         self._backend: Backend | None = backend
         self._rank: int = backend.rank()
@@ -42,7 +45,7 @@ class GlooTransport:
         self._tree = Tree(self._rank, self._size, self._envelopes.longest, self._native, self._messages)
         self._scratch = _empty(0)
         self._aborted = False
-        self._latest: NativeTransfer | None = None
+        self._under_way: list[NativeTransfer] = []
         if is_lazy:
             # The tree's messages are posted on the caller's thread, where the first on each edge would block.
             greeting = self.start(Request("barrier"), Call("barrier", number=0), 0)
@@ -57,20 +60,21 @@ class GlooTransport:
 
     def abort(self) -> None:
         self._aborted = True
-        if self._backend is not None:
+        # A lazy backend is closed by its anchor.
+        if self._backend is not None and not self._is_lazy:
             c10d.close_sockets(self._backend)
 
     def close(self) -> None:
-        if self._latest is not None:
-            self._latest.abandon()
+        for transfer in self._under_way:
+            transfer.abandon()
         self._backend = None
         self._messages.join()
         self._tree.close()
         self._scratch = _empty(0)
 
     def _track(self, work: NativeWork) -> Transfer:
-        self._latest = NativeTransfer(work)
-        return self._latest
+        self._under_way = [NativeTransfer(work)]
+        return self._under_way[0]
 
     def _native(self) -> Backend:
         if self._backend is None or self._aborted:
@@ -94,6 +98,8 @@ class GlooTransport:
                 raise DisagreementError((yield from self._compare(call, timeout)))
         if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
             yield from self._reduce_in_two_steps(request, timeout)
+        elif request.kind == "all_gather" and request.nbytes > _BROADCAST_BYTES * self._size:
+            yield from self._broadcast_each_piece(request, timeout)
         elif _has_algorithm(request):
             yield self._track(self._start_algorithm(request, timeout))
         else:
@@ -133,6 +139,17 @@ class GlooTransport:
             for piece in others:
                 piece.copy_(first)
         yield self._all_to_all(as_bytes(total), pieces, shares, own, timeout)
+
+    def _broadcast_each_piece(self, request: Request, timeout: timedelta) -> Phases:
+        own, target = request.gives[self._rank], request.takes[self._rank]
+        if own.data_ptr() != target.data_ptr():
+            target.copy_(own)
+        self._under_way = [
+            NativeTransfer(self._native().broadcast([piece], options("Broadcast", rootRank=member, timeout=timeout)))
+            for member, piece in request.takes.items()
+            if piece.numel()
+        ]
+        yield from self._under_way
 
     def _send_each_piece(self, request: Request, timeout: timedelta) -> Phases:
         given, taken = (

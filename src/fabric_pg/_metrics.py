@@ -1,0 +1,135 @@
+"""torchmetrics' metrics, synchronised over a group."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+from torchmetrics import Metric, MetricCollection
+
+from fabric_pg._compat import not_compiled
+from fabric_pg._formats import FORMAT_VERSION, require_known_format
+from fabric_pg._ops.channel import Channel
+from fabric_pg._ops.values.calls import Calls
+from fabric_pg._ops.values.metric_states import States, merge
+
+if TYPE_CHECKING:
+    from fabric_pg._group import Group
+
+# How a wrapper's `forward` gets the value of one batch: through its children's `compute`.
+_BATCH_METHODS = ("_forward_full_state_update", "_forward_reduce_state_update")
+
+
+def bind(group: "Group", module: Module) -> None:
+    parts = list(module.modules()) if isinstance(module, Module) else []
+    if not any(isinstance(part, Metric | MetricCollection) for part in parts):
+        raise TypeError(f"`metric` must be a torchmetrics `Metric`, `MetricCollection` or wrapper, not {module!r}.")
+    for part in parts:
+        methods: tuple[str, ...] = ("compute",) if isinstance(part, MetricCollection) else ()
+        if isinstance(part, Metric):
+            methods = ("sync", *(_BATCH_METHODS if len(_metrics_in(part)) > 1 else ()))
+            # A member without new data would return its old value, and leave the others waiting.
+            part.compute_with_cache, part._computed = False, None
+        for method in methods:
+            vars(part)[method] = MetricBinding(group, part, method)
+
+
+def _metrics_in(module: Module) -> list[Metric]:
+    return [part for part in module.modules() if isinstance(part, Metric)]
+
+
+def _binding_of(metric: Module) -> "MetricBinding | None":
+    binding = vars(metric).get("sync")
+    return binding if isinstance(binding, MetricBinding) else None
+
+
+class MetricBinding:
+    """What ``bind_metric`` puts in place of a metric's method. The name is public for the sake of pickles alone.
+
+    torchmetrics' own ``dist_sync_fn`` comes too late: it is called for each tensor, and a member with fewer hangs.
+    """
+
+    def __init__(self, group: "Group", metric: Any, method: str, was_loaded: bool = False) -> None:
+        self._group = group
+        self._metric = metric
+        self._method = method
+        self._was_loaded = was_loaded
+        # Set by a collection that has fetched them with those of its other metrics.
+        self._fetched: States | None = None
+        self._is_paused = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._sync if self._method == "sync" else self._compute if self._method == "compute" else self._on_batch
+        return run(*args, **kwargs)
+
+    @not_compiled
+    def _sync(
+        self, dist_sync_fn: Any = None, process_group: Any = None, should_sync: bool = True, *_: Any, **__: Any
+    ) -> None:
+        metric = self._metric
+        if metric._is_synced and should_sync:
+            # torchmetrics has an error for this.
+            self._original()
+        if not should_sync or self._is_paused:
+            return
+        states, self._fetched = self._fetched, None
+        if states is None:
+            (states,) = self._fetch([metric])
+        metric._cache, metric._is_synced = {name: getattr(metric, name) for name in metric._defaults}, True
+        for name, state in states.items():
+            setattr(metric, name, state)
+
+    @not_compiled
+    def _compute(self) -> Any:
+        bindings = []
+        for metric in self._metric.values(copy_state=False):
+            if _binding_of(metric) is None:
+                bind(self._group, metric)
+            binding = _binding_of(metric)
+            # A wrapper may change its children's states before it has them computed.
+            is_plain = type(metric)._wrap_compute is Metric._wrap_compute and metric._to_sync and not metric._is_synced
+            if is_plain and binding is not None and not binding._is_paused and binding._is_for(self._group):
+                bindings.append(binding)
+        try:
+            for binding, states in zip(bindings, self._fetch([it._metric for it in bindings]), strict=True):
+                binding._fetched = states
+            return self._original()
+        finally:
+            for binding in bindings:
+                binding._fetched = None
+
+    def _on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        bindings = [it for it in map(_binding_of, _metrics_in(self._metric)) if it is not None and not it._is_paused]
+        try:
+            for binding in bindings:
+                binding._is_paused = not (self._metric.dist_sync_on_step or binding._metric.dist_sync_on_step)
+            return self._original(*args, **kwargs)
+        finally:
+            for binding in bindings:
+                binding._is_paused = False
+
+    def _original(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self._metric), self._method)(self._metric, *args, **kwargs)
+
+    def _is_for(self, group: "Group") -> bool:
+        return self._group is group or self._group.name == group.name
+
+    def _fetch(self, metrics: list[Metric]) -> list[States]:
+        channel = self._channel() if any(metric._defaults for metric in metrics) else None
+        if channel is None or channel.members.ranks == (channel.job.rank,):
+            return [{} for _ in metrics]
+        return merge(Calls(channel, None, "compute"), metrics)
+
+    def _channel(self) -> Channel | None:
+        """None where no job runs. After its own job, though, a metric holds only a part of the data, and raises."""
+        scope = self._group._bound_scope()
+        return None if scope.job is None or (self._was_loaded and scope.has_ended_well) else self._group._channel()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MetricBinding":
+        return MetricBinding(self._group, copy.deepcopy(self._metric, memo), self._method, self._was_loaded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "group": self._group, "metric": self._metric, "method": self._method}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_format(self, state)
+        MetricBinding.__init__(self, state["group"], state["metric"], state["method"], was_loaded=True)

@@ -1,0 +1,138 @@
+"""Reducing many tensors and numbers in one exchange for each dtype and device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fabric_pg import _compat
+from fabric_pg._compat import CPU
+from fabric_pg._ops import in_place
+from fabric_pg._ops.values import lanes
+from fabric_pg._ops.values.calls import Calls
+from fabric_pg._ops.values.lanes import Number
+
+# Up to this many floats of one dtype travel as float64, and so in one exchange with the numbers and the weight.
+_FEW = 1024
+
+Weight = float | Tensor
+
+
+class Reduced(NamedTuple):
+    tensors: list[Tensor]
+    numbers: list[Number]
+    # Of a mean: the total weight, for each type of device.
+    totals: dict[str, Weight]
+
+
+def reduce_all(
+    calls: Calls, op: str, tensors: Sequence[Tensor], numbers: Sequence[Number] = (), weight: Weight | None = None
+) -> Reduced:
+    """Call it without grad. The inputs are left alone."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        kinds[tensor.device, tensor.dtype].append(index)
+    batches = [[tensors[index] for index in indices] for indices in kinds.values()]
+    pieces = [_for_the_wire(batch, op, weight) for batch in batches]
+    if numbers:
+        pieces.append(_spread(numbers, op, weight))
+    devices = {piece.device.type: piece.device for piece in pieces}
+    totals: dict[str, Weight] = dict.fromkeys(devices, calls.channel.members.size)
+    if weight is not None:
+        pieces += [torch.as_tensor(weight, dtype=_widest(it), device=it).reshape(1) for it in devices.values()]
+    pieces = _exchange(calls, "sum" if op == "mean" else op, pieces)
+    if weight is not None:
+        totals = {total.device.type: total[0] for total in pieces[-len(devices) :]} if devices else {}
+    results = list(tensors)
+    for indices, batch, piece in zip(kinds.values(), batches, pieces, strict=False):
+        if op == "mean":
+            piece.div_(move(totals[piece.device.type], piece.device))
+        parts = _unflatten(piece.to(_result_dtype(batch[0].dtype, op)), batch)
+        for index, part in zip(indices, parts, strict=True):
+            results[index] = part
+    return Reduced(results, _read(pieces[len(batches)], op, totals["cpu"]) if numbers else [], totals)
+
+
+def move(weight: Weight, device: torch.device) -> Weight:
+    return weight.to(device) if isinstance(weight, Tensor) else weight
+
+
+def weigh(values: Tensor, weight: Weight) -> Tensor:
+    """A member of weight 0 does not count, even if it holds NaN."""
+    if isinstance(weight := move(weight, values.device), Tensor):
+        return torch.where(weight == 0, 0, values * weight)
+    return values * weight if weight else torch.zeros_like(values)
+
+
+def _for_the_wire(batch: list[Tensor], op: str, weight: Weight | None) -> Tensor:
+    values = _compat.flatten(batch)
+    dtype = values.dtype
+    if op in ("sum", "mean"):
+        if dtype.is_complex:
+            dtype = torch.promote_types(dtype, torch.complex64)
+        elif dtype.is_floating_point and dtype is not torch.float64 and values.numel() > _FEW:
+            dtype = torch.float32
+        else:
+            dtype = _widest(values.device) if dtype.is_floating_point or op == "mean" else _result_dtype(dtype, op)
+    if weight is not None:
+        return weigh(values.to(dtype), weight)
+    # One tensor is flattened to a view of itself.
+    return values.to(dtype, copy=len(batch) == 1)
+
+
+def _unflatten(row: Tensor, models: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of `row` in the shapes of `models`."""
+    if all(model.ndim == 0 for model in models):
+        return row.unbind()
+    parts = row.split([model.numel() for model in models])
+    return [part.view(model.shape) for part, model in zip(parts, models, strict=True)]
+
+
+def _result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+    """As in torch, integers add up in 64 bits, and their quotient has the default dtype."""
+    if dtype.is_floating_point or dtype.is_complex or op in ("min", "max"):
+        return dtype
+    return torch.get_default_dtype() if op == "mean" else dtype if dtype is torch.uint64 else torch.int64
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _spread(numbers: Sequence[Number], op: str, weight: Weight | None) -> Tensor:
+    if op in ("min", "max"):
+        return torch.tensor(lanes.spread_for_extreme(numbers, op), dtype=torch.int64, device=CPU)
+    if weight is not None:
+        factor = float(weight)
+        numbers = [number * factor if factor else 0.0 for number in numbers]
+    return torch.tensor(lanes.spread_for_sum(numbers), dtype=torch.float64, device=CPU)
+
+
+def _read(piece: Tensor, op: str, total: Weight) -> list[Number]:
+    if op in ("min", "max"):
+        return lanes.read_extremes(piece.tolist(), op)
+    sums = lanes.read_sums(piece.tolist())
+    divisor = (total.item() if isinstance(total, Tensor) else total) or float("nan")
+    return [it / divisor for it in sums] if op == "mean" else sums
+
+
+def _exchange(calls: Calls, op: str, pieces: list[Tensor]) -> list[Tensor]:
+    buckets: dict[tuple[str, torch.dtype], list[int]] = defaultdict(list)
+    for index, piece in enumerate(pieces):
+        buckets[piece.device.type, piece.dtype].append(index)
+    if not buckets:
+        # A peer may have keys that this rank lacks.
+        calls.run(in_place.plain_barrier)
+    results = list(pieces)
+    for indices in buckets.values():
+        first = pieces[indices[0]]
+        if len(indices) == 1:
+            # A weight may be the user's own tensor.
+            results[indices[0]] = calls.run(in_place.all_reduce, first.clone() if first.numel() == 1 else first, op)
+            continue
+        wire = calls.run(in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op)
+        for index, part in zip(indices, wire.split([pieces[index].numel() for index in indices]), strict=True):
+            results[index] = part.to(pieces[index].device)
+    return results

@@ -1,0 +1,126 @@
+"""From the states that a torchmetrics `Metric` has on each member to those that one process would have."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
+
+from fabric_pg._ops.values.calls import Calls
+from fabric_pg._ops.values.fusion import reduce_all
+from fabric_pg._ops.values.sharing import collect
+
+States = dict[str, Any]
+
+# A sum of this many bytes is reduced. Gathering it would take that much memory for every member.
+_LARGE = 1 << 16
+_FOLDS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
+    dim_zero_sum: torch.add,
+    dim_zero_max: torch.maximum,
+    dim_zero_min: torch.minimum,
+}
+
+
+class _Large(NamedTuple):
+    """Stands in for a state in the first exchange."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class _Holding(NamedTuple):
+    """One member's states of one metric. A plain tuple on its way."""
+
+    updates: int
+    states: States
+
+
+def merge(calls: Calls, metrics: Sequence[Metric]) -> list[States]:
+    """All in one call, unless some are large."""
+    calls.terms = tuple(f"{type(metric).__name__}({', '.join(metric._defaults)})" for metric in metrics)
+    own = [_holding_of(metric) for metric in metrics]
+    by_member = collect(calls, [holding and tuple(holding) for holding in own], copy_own=False)
+    merged, known = [], dict[tuple[Any, ...], Any]()
+    for metric, holdings in zip(metrics, zip(*by_member, strict=True), strict=True):
+        # An idle member's defaults would spoil a mean or a stack, and may lack the others' shape.
+        busy = [_Holding(*holding) for holding in holdings if holding is not None]
+        states = {}
+        for name in metric._defaults if busy else ():
+            values = [holding.states[name] for holding in busy]
+            # The metrics of a compute group share their states.
+            if (key := (metric._reductions[name], *map(id, values))) not in known:
+                known[key] = _merge_state(calls, metric, name, values, [holding.updates for holding in busy])
+            states[name] = known[key]
+        merged.append(states)
+    return merged
+
+
+def _holding_of(metric: Metric) -> _Holding | None:
+    """None on a member that has seen no data. A state from a checkpoint counts as data."""
+    states = {name: getattr(metric, name) for name in metric._defaults}
+    if not metric._update_count and all(_is_default(states[name], it) for name, it in metric._defaults.items()):
+        return None
+    for name, state in states.items():
+        if isinstance(state, Tensor) and state.nbytes > _LARGE and metric._reductions[name] is dim_zero_sum:
+            states[name] = _Large(state.dtype, tuple(state.shape))
+    return _Holding(metric._update_count, states)
+
+
+def _is_default(state: Any, default: Any) -> bool:
+    if isinstance(state, Tensor) and isinstance(default, Tensor):
+        return state.shape == default.shape and bool(state.to(default).isclose(default, 0, 0, equal_nan=True).all())
+    return isinstance(state, list) and not state
+
+
+def _merge_state(calls: Calls, metric: Metric, name: str, values: list[Any], updates: list[int]) -> Any:
+    reduction, default = metric._reductions[name], metric._defaults[name]
+    if any(isinstance(value, _Large) for value in values):
+        total = _add_large(calls, getattr(metric, name), values, is_busy=_holding_of(metric) is not None)
+        return _without_extra_defaults(total, default, len(values))
+    if isinstance(default, list):
+        entries = list(itertools.chain.from_iterable(it if isinstance(it, list) else [it] for it in values))
+        # `compute` must take a list in any case, because it gets one in one process.
+        return (
+            reduction(entries)
+            if callable(reduction) and reduction not in (dim_zero_cat, *_FOLDS, dim_zero_mean)
+            else entries
+        )
+    if len(values) == 1:
+        return values[0]
+    device = getattr(metric, name).device if isinstance(getattr(metric, name), Tensor) else metric.device
+    values = [torch.as_tensor(value, device=device) for value in values]
+    if reduction in _FOLDS:
+        folded = functools.reduce(_FOLDS[reduction], values)
+        return _without_extra_defaults(folded, default, len(values)) if reduction is dim_zero_sum else folded
+    if reduction is dim_zero_cat:
+        return dim_zero_cat(values)
+    if reduction is dim_zero_mean:
+        return _mean(values, updates)
+    return reduction(torch.stack(values)) if callable(reduction) else torch.stack(values)
+
+
+def _add_large(calls: Calls, own: Tensor, values: list[Any], is_busy: bool) -> Tensor:
+    if all(isinstance(value, _Large) and value == values[0] for value in values):
+        share = own if is_busy else torch.zeros(values[0].shape, dtype=values[0].dtype, device=own.device)
+        with torch.no_grad():
+            return reduce_all(calls, "sum", [share]).tensors[0]
+    shares: list[Tensor | None] = collect(calls, own if is_busy else None, copy_own=False)
+    return functools.reduce(_FOLDS[dim_zero_sum], (share.to(own.device) for share in shares if share is not None))
+
+
+def _without_extra_defaults(total: Tensor, default: Any, members: int) -> Tensor:
+    """Each member has started from the default, and one process would have done so once."""
+    has_offset = isinstance(default, Tensor) and bool(default.count_nonzero()) and bool(default.isfinite().all())
+    return total - (members - 1) * default.to(total) if has_offset else total
+
+
+def _mean(values: list[Tensor], updates: list[int]) -> Tensor:
+    """By the number of updates, as in the metric's own `forward`. Most such states are constants."""
+    if all(torch.equal(value, values[0]) for value in values):
+        return values[0]
+    weights = [max(count, 1) for count in updates]
+    return functools.reduce(_FOLDS[dim_zero_sum], map(torch.mul, values, weights)) / sum(weights)

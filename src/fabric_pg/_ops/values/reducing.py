@@ -1,0 +1,166 @@
+"""`sum`, `mean`, `min`, `max`, `any` and `all` of the user's values, and their gradients."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fabric_pg._ops import in_place
+from fabric_pg._ops.buffers import is_plain, require_input
+from fabric_pg._ops.reductions import require_reducible
+from fabric_pg._ops.values import lanes
+from fabric_pg._ops.values.calls import Calls, Convention, require_convention
+from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, weigh
+from fabric_pg._ops.values.graph import attach
+from fabric_pg._ops.values.lanes import Number
+from fabric_pg._ops.values.nesting import Nest
+
+
+def reduce(calls: Calls, x: Any, weight: Any = None, grad: Convention = "sum") -> Any:
+    with calls.channel.validating():
+        require_convention(grad)
+        weight, nest = _as_weight(weight), Nest(x, "x")
+        leaves = _Leaves(nest, calls.op)
+    calls.terms = (*leaves.terms, *["weighted"] * (weight is not None), *[f"grad={grad!r}"] * leaves.has_gradients)
+    with torch.no_grad():
+        reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
+    tensors = reduced.tensors
+    if leaves.has_gradients:
+        tensors = _join_the_graph(calls, leaves.tensors, reduced, 1.0 if weight is None else weight, grad)
+    return nest.with_leaves(leaves.restore(tensors, reduced.numbers))
+
+
+def vote(calls: Calls, flag: Any) -> bool:
+    with calls.channel.validating():
+        is_one_value = isinstance(flag, Tensor | np.ndarray) and math.prod(flag.shape) == 1
+        if not (is_one_value or isinstance(flag, int | float | np.bool_ | np.number)):
+            raise TypeError(f"`flag` must be one truth value, not {_describe(flag)}. Reduce it on this rank first.")
+        is_any, flag = calls.op == "any", bool(flag)
+    return calls.run(in_place.vote, calls.op, flag == is_any) == is_any
+
+
+class _Leaves:
+    """Sorted into tensors and numbers."""
+
+    def __init__(self, nest: Nest, op: str) -> None:
+        self._op = op
+        self._originals = nest.leaves
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Number] = []
+        self.terms: list[str] = []
+        self.has_gradients = False
+        self._is_number: list[bool] = []
+        records = torch.is_grad_enabled()
+        for path, leaf in zip(nest.paths, nest.leaves, strict=True):
+            value = leaf if type(leaf) is Tensor and is_plain(leaf) else _as_tensor_or_number(path, leaf, op)
+            self._is_number.append(not isinstance(value, Tensor))
+            if isinstance(value, Tensor):
+                self.has_gradients |= (needs_grad := records and value.requires_grad)
+                self.terms.append(_term(path, op, value.dtype, value.shape, value.is_cpu, needs_grad))
+                self.tensors.append(value)
+            else:
+                self.terms.append(f"{path}: number")
+                self.numbers.append(value)
+
+    def restore(self, tensors: Sequence[Tensor], numbers: Sequence[Number]) -> list[Any]:
+        sources: tuple[Any, Any] = (iter(tensors), iter(numbers))
+        pairs = zip(self._originals, self._is_number, strict=True)
+        return [self._restore(original, next(sources[is_number])) for original, is_number in pairs]
+
+    def _restore(self, original: Any, result: Any) -> Any:
+        if isinstance(original, Tensor):
+            return result
+        if isinstance(original, np.ndarray):
+            return result.numpy()
+        if isinstance(original, bool | np.bool_) and self._op in ("min", "max") and result in (0, 1):
+            return bool(result)
+        return result.item() if isinstance(result, Tensor) else result
+
+
+def _as_tensor_or_number(path: str, leaf: Any, op: str) -> Tensor | Number:
+    if isinstance(leaf, np.generic) and leaf.dtype.kind in "biufc":
+        leaf = leaf.item()
+    if isinstance(leaf, float):
+        return leaf
+    if isinstance(leaf, int):
+        if not lanes.LOWEST <= leaf <= lanes.HIGHEST:
+            raise ValueError(f"`{path}` does not fit in 64 bits. Convert it with `float()`.")
+        return int(leaf)
+    if isinstance(leaf, complex):
+        return torch.tensor(leaf, dtype=torch.complex128, device="cpu")
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and leaf.dtype.char not in "gG":
+        # As in NumPy, the mean of integers has 64 bits.
+        dtype = np.float64 if op == "mean" and leaf.dtype.kind in "biu" else leaf.dtype.newbyteorder("=")
+        return torch.from_numpy(leaf.astype(dtype, order="C"))
+    if not isinstance(leaf, Tensor):
+        raise TypeError(
+            f"`{path}` is {_describe(leaf)}, which cannot be reduced. Give numbers, tensors and NumPy arrays, in "
+            "dicts, lists, tuples and dataclasses. For other objects there is `collect`."
+        )
+    require_input(path, leaf)
+    return leaf
+
+
+@functools.lru_cache(maxsize=4096)
+def _term(path: str, op: str, dtype: torch.dtype, shape: torch.Size, is_cpu: bool, needs_grad: bool) -> str:
+    require_reducible(path, dtype, "sum" if op == "mean" else op)
+    name = str(dtype).removeprefix("torch.")
+    return f"{path}: {name}{list(shape)}{' on the GPU' * (not is_cpu)}{' with grad' * needs_grad}"
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"a {type(value).__name__} of {value.dtype} and shape {list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _as_weight(weight: Any) -> Weight | None:
+    if weight is None:
+        return None
+    is_array = isinstance(weight, Tensor | np.ndarray) and math.prod(weight.shape) == 1
+    if not (is_array or isinstance(weight, int | float | np.integer | np.floating | np.bool_)):
+        raise TypeError(f"`weight` must be one number, not {_describe(weight)}.")
+    if isinstance(weight, Tensor):
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError("`weight` requires grad, and gets none. Detach it, or divide one `sum` by another.")
+        # Looking at it would make the host wait for the GPU.
+        if weight.is_cuda:
+            return weight.detach().reshape(())
+    number = float(weight.item() if is_array else weight)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"`weight` must be 0 or more, and finite, not {number}.")
+    return number
+
+
+def _join_the_graph(
+    calls: Calls, inputs: list[Tensor], reduced: Reduced, weight: Weight, grad: Convention
+) -> list[Tensor]:
+    chosen = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
+    values, backward = [reduced.tensors[index] for index in chosen], calls.for_backward()
+    totals = reduced.totals
+    # Of a minimum or maximum: where this rank's value is the result.
+    wins = [(inputs[index] == reduced.tensors[index]) for index in chosen] if calls.op in ("min", "max") else []
+
+    def differentiate(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        if grad == "sum":
+            summed = reduce_all(backward, "sum", [*gradients, *wins]).tensors
+            gradients, ties = summed[: len(gradients)], summed[len(gradients) :]
+            if wins:
+                return [it * won / count.clamp(min=1) for it, won, count in zip(gradients, wins, ties, strict=True)]
+        if calls.op == "mean":
+            return [weigh(it, _share(weight, totals[it.device.type], it.device)) for it in gradients]
+        return gradients
+
+    results = list(reduced.tensors)
+    for index, result in zip(chosen, attach(values, [inputs[index] for index in chosen], differentiate), strict=True):
+        results[index] = result
+    return results
+
+
+def _share(weight: Weight, total: Weight, device: torch.device) -> Weight:
+    total = move(total, device)
+    return move(weight, device) / (total + (total == 0))
