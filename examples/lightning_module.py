@@ -25,8 +25,7 @@ class Regression(L.LightningModule):
 
     def on_train_start(self):
         x = torch.cat([x for x, _ in self.trainer.train_dataloader]).double()
-        sums = torch.tensor([len(x), x.sum(), x.square().sum()])
-        count, total, squares = self.trainer.collective.all_reduce(sums)
+        count, total, squares = self.trainer.collective.sum([len(x), x.sum(), x.square().sum()])
         self.mean.fill_(total / count)
         self.spread.fill_((squares / count - (total / count) ** 2).sqrt())
         self.print(f"{count:.0f} samples, mean {self.mean:.1f}, spread {self.spread:.1f}")
@@ -40,7 +39,7 @@ class Regression(L.LightningModule):
         return error.square().mean()
 
     def on_train_epoch_end(self):
-        worst = self.trainer.collective.all_reduce(self.worst, "max")
+        worst = self.trainer.collective.max(self.worst)
         self.print(f"epoch {self.current_epoch}: worst error {worst:.4f}")
 
     def configure_optimizers(self):

@@ -38,19 +38,7 @@ class EnterShards(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return ctx.group.all_reduce(grad.clone()), None
-
-
-class LeaveShards(torch.autograd.Function):
-    """Adds up the shards' outputs. All of them go on with the same sum, and get the same gradient."""
-
-    @staticmethod
-    def forward(ctx, x, group):
-        return group.all_reduce(x.clone())
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, None
+        return ctx.group.sum(grad), None
 
 
 def shard(rows, columns, dim, group):
@@ -71,9 +59,10 @@ class Block(nn.Module):
         qkv = F.linear(EnterShards.apply(self.attention_norm(x), self.tp), self.qkv)
         q, k, v = qkv.unflatten(-1, (-1, 3, WIDTH // HEADS)).permute(3, 0, 2, 1, 4)
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        x = x + LeaveShards.apply(F.linear(heads, self.mix), self.tp)
+        # All shards go on with the same sum and hold the same loss, so each needs only its own gradient.
+        x = x + self.tp.sum(F.linear(heads, self.mix), grad="local")
         hidden = F.gelu(F.linear(EnterShards.apply(self.mlp_norm(x), self.tp), self.up))
-        return x + LeaveShards.apply(F.linear(hidden, self.down), self.tp)
+        return x + self.tp.sum(F.linear(hidden, self.down), grad="local")
 
 
 class Model(nn.Module):
@@ -87,20 +76,13 @@ class Model(nn.Module):
         return self.layers(0.3 * (self.character(codes) + self.position.weight[: codes.shape[1]]))
 
 
-def average_gradients(model, dp):
-    gradients = [parameter.grad for parameter in model.parameters()]
-    mean = dp.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]), "mean")
-    for gradient, part in zip(gradients, mean.split([gradient.numel() for gradient in gradients]), strict=True):
-        gradient.copy_(part.view_as(gradient))
-
-
 @torch.no_grad()
 def write(model, start, tp, length=240):
     codes = start[None]
     for _ in range(length):
         choice = torch.multinomial((model(codes[:, -CONTEXT:])[:, -1] / 0.7).softmax(-1), 1)
         # The shards must go on from the same character.
-        codes = torch.cat([codes, tp.broadcast(choice)], dim=1)
+        codes = torch.cat([codes, tp.share(choice)], dim=1)
     return codes[0].tolist()
 
 
@@ -112,8 +94,7 @@ def train(fabric, text, steps, losses_file):
     windows = codes.unfold(0, CONTEXT + 1, 1)
 
     torch.manual_seed(0)
-    # Not `fabric.setup(model)`: DDP would average the different shards over all ranks.
-    model = fabric.to_device(Model(len(alphabet), tp))
+    model = fabric.setup(Model(len(alphabet), tp))
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
@@ -124,14 +105,13 @@ def train(fabric, text, steps, losses_file):
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         fabric.backward(loss)
-        average_gradients(model, dp)
         optimizer.step()
         schedule.step()
-        losses.append(dp.all_reduce(loss.detach(), "mean").item())
+        losses.append(dp.mean(loss.item()))
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
 
     if dp.rank == 0:
-        sample = "".join(alphabet[code] for code in write(model, codes[:1], tp))
+        sample = "".join(alphabet[code] for code in write(model.module, codes[:1], tp))
         fabric.print(f"\nThe loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The model writes:\n\n{sample}")
     if losses_file and fabric.is_global_zero:
         losses_file.write_text(json.dumps(losses))
@@ -170,7 +150,7 @@ def main():
     fabric = L.Fabric(
         accelerator="cuda" if torch.cuda.device_count() >= ranks else "cpu",
         devices=ranks,
-        plugins=[TorchCollective(mesh={"dp": args.dp, "tp": args.tp})],
+        plugins=[TorchCollective(mesh={"dp": args.dp, "tp": args.tp}, data_parallel="dp")],
     )
     fabric.launch(train, args.text or "\n".join(pydoc_data.topics.topics.values()), args.steps, args.losses)
 

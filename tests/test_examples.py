@@ -49,6 +49,27 @@ def test_the_lightning_module(tmp_path):
     assert "epoch 4: worst error 0.000" in output
 
 
+def printed_numbers(example, *arguments, cwd):
+    code, output = python(ROOT / "examples" / example, *arguments, cwd=cwd)
+    assert code == 0, output
+    return [float(number) for number in re.findall(r"(?:loss|accuracy|auroc) (\d+\.\d+)", output)]
+
+
+@pytest.mark.parametrize(
+    ("example", "alone"), [("contrastive.py", ["--ranks=1"]), ("sharded.py", ["--dp=1", "--tp=1"])]
+)
+def test_training_on_several_ranks_has_the_losses_of_one(example, alone, tmp_path):
+    losses = printed_numbers(example, *alone, cwd=tmp_path)
+    assert losses[-1] < losses[0] / 2
+    assert printed_numbers(example, cwd=tmp_path) == pytest.approx(losses, abs=1e-4)
+
+
+def test_evaluation_on_uneven_shards_is_exact(tmp_path):
+    alone = printed_numbers("exact_evaluation.py", "--ranks=1", cwd=tmp_path)
+    assert len(alone) == 3
+    assert printed_numbers("exact_evaluation.py", cwd=tmp_path) == alone
+
+
 def test_the_failure_tour(tmp_path):
     code, output = python(ROOT / "examples/failure_tour.py", "kill", "mismatch", cwd=tmp_path)
     assert code == 0, output

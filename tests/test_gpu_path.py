@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op
+from gradients import CASES, compare
 from harness import endings_of, error_of, on_ranks, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, TorchCollective, _compat, _connector
@@ -49,6 +50,16 @@ def test_it_equals_one_process(check):
         return check_cases(collective["world"], cases), channel.gpu.was_used
 
     assert on_ranks(work, 3, check=check) == [(len(cases), True)] * 3
+
+
+def test_gradients_equal_one_process():
+    def work(collective):
+        channel = stand_in(collective)
+        for name, grad in CASES:
+            compare(collective["world"], name, grad)
+        return channel.gpu.was_used
+
+    assert on_ranks(work, 3) == [True] * 3
 
 
 @pytest.mark.parametrize("timeout", [None, 30])

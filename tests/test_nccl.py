@@ -11,8 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op, random_cases
+from gradients import CASES, compare
 from harness import endings_of, error_of, isolated, on_ranks, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
+
+from torchmetrics.classification import BinaryAUROC
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, TorchCollective
 
@@ -50,6 +53,33 @@ def test_gloo_takes_cuda_tensors():
 def conform_on_gloo(cases, collective):
     share_the_gpu(collective.rank)
     return check_cases(collective.groups.create("gloo", [0, 1], backend="gloo"), cases, "cuda")
+
+
+def use_values(collective):
+    share_the_gpu(rank := collective.rank)
+    for name, grad in CASES:
+        compare(collective["world"], name, grad, device="cuda")
+    own = torch.tensor(rank + 1.0, device="cuda")
+    means = collective.mean({"gpu": own, "cpu": own.cpu(), "number": rank + 1}, weight=own)
+    assert [means["gpu"].is_cuda, means["cpu"].is_cpu] == [True, True]
+    assert {it.device for it in collective.collect(own)} == {own.device}
+    metric = collective.bind_metric(BinaryAUROC(compute_on_cpu=True).cuda())
+    if rank:
+        metric.update(torch.tensor([0.1, 0.4, 0.35, 0.8], device="cuda"), torch.tensor([0, 0, 1, 1], device="cuda"))
+    return [float(it) for it in (*means.values(), metric.compute())]
+
+
+def test_values_gradients_and_metrics_on_the_gpu():
+    assert on_ranks(use_values, 2, backend="nccl") == [pytest.approx([5 / 3] * 3 + [0.75])] * 2
+
+
+def share_a_cuda_tensor(collective):
+    tensor = collective.share(torch.ones(1, device="cuda") if collective.rank == 0 else None)
+    return tensor.device.type, torch.cuda.is_initialized()
+
+
+def test_an_object_makes_no_cuda_context_on_its_receiver():
+    assert on_ranks(share_a_cuda_tensor, 2, backend="nccl") == [("cuda", True), ("cpu", False)]
 
 
 def stuck_in_two_groups(collective):
