@@ -49,7 +49,7 @@ def compare(group, name, grad, wrap=lambda function: function, device="cpu"):
     result = wrap(lambda x: operation(group, x.to(device) * 1, grad=grad).mul_(1).cpu())(own)
     torch.testing.assert_close(result, reference(inputs))
     loss_of(group.rank if grad == "sum" else 0, result).backward()
-    torch.testing.assert_close(own.grad, expected[group.rank])
+    torch.testing.assert_close(torch.zeros_like(own) if own.grad is None else own.grad, expected[group.rank])
 
 
 CASES = [(name, grad) for name in OPERATIONS for grad in ("sum", "local") if (name, grad) != ("max", "local")]

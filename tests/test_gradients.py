@@ -1,5 +1,7 @@
 """Gradients through the operations that return new values, against one process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from gradients import CASES, compare
@@ -62,12 +64,67 @@ def test_backward_passes_of_different_calls_are_not_paired():
         assert "sum.backward(of call 2)" in str(ending.error)
 
 
+@pytest.mark.parametrize("op", ["mean", "max", "share"])
+def test_only_results_that_some_member_uses_have_a_gradient(op):
+    def work(collective):
+        x = torch.zeros(2, requires_grad=True)
+        results = getattr(collective, op)({"first": x[0], "second": x[1], "steep": x.sqrt()})
+        results[["first", "second"][collective.rank]].backward()
+        return collective.sum(torch.zeros(2) if x.grad is None else x.grad).tolist()
+
+    assert on_ranks(work, 2) == [[1, 1]] * 2
+
+
+def test_ddp_goes_on_where_share_gives_no_gradient():
+    def train(fabric):
+        model = fabric.setup(torch.nn.Linear(1, 1, bias=False))
+        for _ in range(2):
+            fabric.backward(fabric.collective.share(model(torch.tensor([1.0 + fabric.global_rank]))).sum())
+        return model.weight.grad.item()
+
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [2, 2]
+
+
+class Key:
+    pass
+
+
+def test_share_pairs_gradients_with_keys_that_have_no_order():
+    def work(collective):
+        values = {Key(): torch.ones((), requires_grad=True) for _ in range(20)}
+        sum(index * it for index, it in enumerate(collective.share(values).values())).backward()
+        return [it.grad.item() for it in values.values()]
+
+    assert on_ranks(work, 1) == [list(range(20))]
+
+
+def test_share_refuses_a_gradient_that_it_would_lose():
+    def work(collective):
+        with pytest.raises(TypeError, match="gradient would be lost"):
+            collective.share(SimpleNamespace(x=torch.ones(1, requires_grad=True) * 2))
+        return collective.share(torch.nn.Linear(1, 1)).weight.requires_grad
+
+    assert on_ranks(work, 1) == [True]
+
+
+def test_results_can_be_changed_in_place_one_by_one():
+    def work(collective):
+        x = torch.ones((), requires_grad=True)
+        totals, alone = collective.sum([torch.tensor(1.0), torch.tensor(2.0)]), collective.sum(torch.tensor(3.0))
+        loss = x / totals[0]
+        totals[1] *= x
+        alone *= x
+        (loss + totals[1] + alone).backward()
+        return x.grad.item()
+
+    assert on_ranks(work, 2) == [10.5] * 2
+
+
 def test_a_second_derivative_is_refused():
     def work(collective):
         x = torch.ones(1, requires_grad=True)
-        (slope,) = torch.autograd.grad(collective.sum(x).square(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="once_differentiable"):
-            slope.backward()
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(collective.sum(x).square(), x, create_graph=True)
 
     on_ranks(work, 1)
 

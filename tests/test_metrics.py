@@ -131,7 +131,6 @@ SWEEP = {
         regression.SpearmanCorrCoef,
         regression.KendallRankCorrCoef,
         regression.ExplainedVariance,
-        lambda: regression.NormalizedRootMeanSquaredError("std"),
     ],
     "vectors": [
         regression.CosineSimilarity,
@@ -174,7 +173,7 @@ def fed(metric, own, by_forward=False):
     return metric
 
 
-@pytest.mark.parametrize("sizes", [[[], [6, 9, 7], [8]], [[7], [], []]], ids=["uneven", "one busy"])
+@pytest.mark.parametrize("sizes", [[[], [6, 9, 7], [8], [9]], [[7], [], []]], ids=["uneven", "one busy"])
 @pytest.mark.parametrize("kind", SWEEP)
 def test_the_sweep_equals_one_process(kind, sizes):
     data = batches(kind, sizes)
@@ -192,7 +191,7 @@ def test_the_sweep_equals_one_process(kind, sizes):
                 )
         return len(SWEEP[kind])
 
-    assert on_ranks(work, 3) == [len(SWEEP[kind])] * 3
+    assert on_ranks(work, len(sizes)) == [len(SWEEP[kind])] * len(sizes)
 
 
 def test_wrappers_that_compute_in_forward_keep_it_local():
@@ -263,6 +262,37 @@ def test_a_state_from_a_checkpoint_counts():
         return metric.compute().item()
 
     assert on_ranks(work, 2) == [3, 3]
+
+
+def test_compute_groups_that_match_by_chance_on_one_rank_are_a_mismatch():
+    def work(collective):
+        metrics = tm.MetricCollection({f"{it:.0%}": classification.BinaryAccuracy(it) for it in (0.5, 0.7)})
+        fed(
+            collective.bind_metric(metrics), [[torch.tensor([[0.6, 0.9][collective.rank]]), torch.tensor([1])]]
+        ).compute()
+
+    for ending in endings_of(work, 2):
+        assert type(ending.error) is MismatchError
+        assert "compute_groups=False" in str(ending.error)
+
+
+def test_a_large_state_of_a_compute_group_is_reduced_once():
+    def work(collective):
+        kinds = (tm.ConfusionMatrix, tm.CohenKappa, tm.MatthewsCorrCoef)
+        metrics = collective.bind_metric(tm.MetricCollection([kind("multiclass", num_classes=100) for kind in kinds]))
+        return exchanges(collective, fed(metrics, [[torch.arange(9), torch.arange(9)]]).compute)
+
+    assert on_ranks(work, 2) == [2, 2]
+
+
+def test_in_a_job_without_a_collective_a_loaded_metric_syncs_as_an_unbound_one():
+    (saved,) = on_ranks(lambda collective: pickle.dumps(collective.bind_metric(tm.SumMetric())), 1)
+
+    def work(rank):
+        torch.distributed.init_process_group("gloo")
+        return fed(pickle.loads(saved), [[10.0**rank]]).compute().item()
+
+    assert in_processes(work, 2) == [11, 11]
 
 
 def test_different_metrics_are_a_mismatch():

@@ -14,7 +14,6 @@ from conformance import check_cases, every_dtype_and_op, random_cases
 from gradients import CASES, compare
 from harness import endings_of, error_of, isolated, on_ranks, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
-
 from torchmetrics.classification import BinaryAUROC
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, TorchCollective

@@ -70,6 +70,20 @@ def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
+def is_observed() -> bool:
+    """Whether `torch.compile` or the profiler is looking on."""
+    return _is_compiling() or _profiler._is_profiler_enabled
+
+
+_is_compiling, _profiler = torch.compiler.is_dynamo_compiling, torch.autograd.profiler
+# Lets autograd refuse a backward pass that needs these tensors' old values.
+mark_written: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+
+
+def work_behind(future: torch.futures.Future[Any]) -> NativeWork:
+    return _native._create_work_from_future(future)
+
+
 def run_after_backward(callback: Callable[[], None]) -> None:
     """Queue it behind the backward pass that is running on this thread. Without one, it never runs."""
     if torch._C._current_graph_task_id() != -1:

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
@@ -23,7 +23,10 @@ from fabric_pg._control.departure import prepare_to_close
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job, meet, roll_call
+from fabric_pg._network import shared_memory
 from fabric_pg._network.offers import Binding
+from fabric_pg._network.shared_memory import Wish
+from fabric_pg._network.transports import SHM
 from fabric_pg._network.trial import CONNECT_SECONDS
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.gpu_calls import GpuCalls
@@ -40,6 +43,7 @@ from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import LocalTransport, MissingTransport
 from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, unique_name
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
+from fabric_pg._transports.shm import ShmTransport
 
 T = TypeVar("T")
 
@@ -101,7 +105,11 @@ class Connector:
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
         channel = Channel(job, members, key, timeout, "none", backend, is_adopted=bool(borrowed) and name != WORLD)
         if isinstance(self._binding, Binding):
-            channel.transport_name = self._binding.transport
+            could_share = job.roster.are_on_one_machine(ranks) and not shared_memory.objection_to(
+                self._settings.network
+            )
+            is_alone = members.size == 1 or members.index < 0
+            channel.transport_name = SHM if could_share and is_alone else self._binding.transport
         elif members.size > 1:
             channel.why_not_on_cpu = _without_gloo(self._binding)
             if backend == "gloo":
@@ -113,6 +121,10 @@ class Connector:
         transport = LocalTransport() if members.size == 1 else self._connect(members, key, backend, timeout, public)
         channel.process_group = public
         channel.host = HostCalls(job, members, key, transport, self._is_checked)
+        if isinstance(transport, ShmTransport):
+            channel.transport_name = SHM
+            # Each call in an adopted group must first see whether that is still there.
+            channel.repeats = None if channel.is_adopted else channel.host.repeats
         if backend == "nccl" and members.size > 1:
             channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._check)
         self._channels.append(channel)
@@ -181,17 +193,35 @@ class Connector:
         job.ledger.begin(wait)
         try:
             with failing_the_job(job, wait):
-                notes = meet(job, wait, f"{verb} on {backend}", lambda: self._look_for_dead_end(wait))
-                if len(set(notes.values())) > 1:
+                note = [f"{verb} on {backend}", Wish.of(self._settings.network)]
+                notes = meet(job, wait, note, lambda: self._look_for_dead_end(wait))
+                if len(set((texts := {rank: it[0] for rank, it in notes.items()}).values())) > 1:
                     title = f"ranks disagree on how to open group {members.name!r}"
                     advice = "Every member must make the same call, with the same `backend`."
-                    job.fail_and_raise(blame.for_disagreement(title, notes, advice, group=members.name, op=verb))
+                    job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=members.name, op=verb))
                 wait.timeout = wait.waited + max(timeout, CONNECT_SECONDS)
                 host = connect_natively(job, lambda: self._new_transport(members, key, timeout))
                 connect_natively(job, public.get)
-                return host
+                if isinstance(host, MissingTransport):
+                    return host
+                return self._share_memory(members, wait, {rank: it[1] for rank, it in notes.items()}, host) or host
         finally:
             job.ledger.end(wait)
+
+    def _share_memory(
+        self, members: Members, wait: Wait, notes: dict[int, Any], messages: Transport
+    ) -> ShmTransport | None:
+        job, wishes = self.job, {rank: Wish(*notes[rank]) for rank in members.ranks}
+        exchange = functools.partial(meet, job, replace(wait, key=f"{wait.key}/memory"))
+        link = shared_memory.connect(job.rank, wishes, job.roster.are_on_one_machine(members.ranks), exchange)
+        if not isinstance(link, str):
+            return ShmTransport(link, members.ranks, members.index, self._is_checked, messages)
+        if any(wish.is_required for wish in wishes.values()):
+            raise ValueError(
+                f"`transport` is 'shm', but group {members.name!r} cannot share memory: {link}. Use 'auto'."
+            )
+        log.debug("Group %r does not share memory: %s.", members.name, link)
+        return None
 
     def _look_for_dead_end(self, wait: Wait) -> None:
         """Fail before the deadline if a missing member never will come."""

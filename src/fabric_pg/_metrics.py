@@ -15,9 +15,6 @@ from fabric_pg._ops.values.metric_states import States, merge
 if TYPE_CHECKING:
     from fabric_pg._group import Group
 
-# How a wrapper's `forward` gets the value of one batch: through its children's `compute`.
-_BATCH_METHODS = ("_forward_full_state_update", "_forward_reduce_state_update")
-
 
 def bind(group: "Group", module: Module) -> None:
     parts = list(module.modules()) if isinstance(module, Module) else []
@@ -26,7 +23,8 @@ def bind(group: "Group", module: Module) -> None:
     for part in parts:
         methods: tuple[str, ...] = ("compute",) if isinstance(part, MetricCollection) else ()
         if isinstance(part, Metric):
-            methods = ("sync", *(_BATCH_METHODS if len(_metrics_in(part)) > 1 else ()))
+            # A wrapper's `forward` gets the value of one batch through its children's `compute`.
+            methods = ("sync", "forward") if len(_metrics_in(part)) > 1 else ("sync",)
             # A member without new data would return its old value, and leave the others waiting.
             part.compute_with_cache, part._computed = False, None
         for method in methods:
@@ -71,6 +69,10 @@ class MetricBinding:
             self._original()
         if not should_sync or self._is_paused:
             return
+        if self._group._bound_scope().job is None:
+            # Under stock DDP, a local value would pass for that of all ranks.
+            self._original(dist_sync_fn, process_group, should_sync)
+            return
         states, self._fetched = self._fetched, None
         if states is None:
             (states,) = self._fetch([metric])
@@ -89,8 +91,10 @@ class MetricBinding:
             is_plain = type(metric)._wrap_compute is Metric._wrap_compute and metric._to_sync and not metric._is_synced
             if is_plain and binding is not None and not binding._is_paused and binding._is_for(self._group):
                 bindings.append(binding)
+        has_groups = getattr(self._metric, "_groups_checked", False)
+        groups = sorted(map(sorted, self._metric.compute_groups.values())) if has_groups else None
         try:
-            for binding, states in zip(bindings, self._fetch([it._metric for it in bindings]), strict=True):
+            for binding, states in zip(bindings, self._fetch([it._metric for it in bindings], groups), strict=True):
                 binding._fetched = states
             return self._original()
         finally:
@@ -113,11 +117,11 @@ class MetricBinding:
     def _is_for(self, group: "Group") -> bool:
         return self._group is group or self._group.name == group.name
 
-    def _fetch(self, metrics: list[Metric]) -> list[States]:
+    def _fetch(self, metrics: list[Metric], compute_groups: list[list[str]] | None = None) -> list[States]:
         channel = self._channel() if any(metric._defaults for metric in metrics) else None
         if channel is None or channel.members.ranks == (channel.job.rank,):
             return [{} for _ in metrics]
-        return merge(Calls(channel, None, "compute"), metrics)
+        return merge(Calls(channel, None, "compute"), metrics, compute_groups)
 
     def _channel(self) -> Channel | None:
         """None where no job runs. After its own job, though, a metric holds only a part of the data, and raises."""

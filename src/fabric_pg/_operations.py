@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 from fabric_pg import _compat
 from fabric_pg._arguments import Duration
 from fabric_pg._by_value import ByValue
-from fabric_pg._compat import not_compiled
+from fabric_pg._compat import is_observed, not_compiled
 from fabric_pg._ops import in_place, objects
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import as_reduction
@@ -39,15 +39,24 @@ class Operations(ByValue, Collective):
     returns a `Work` at once. These calls record no gradient; those of `ByValue` do.
     """
 
-    @not_compiled
     def _run(
+        self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
+    ) -> T | Work[T]:
+        if not (async_op or is_observed()):
+            result: T = self._channel().repeat(plan, arguments, timeout)
+            if result is not NotImplemented:
+                return result
+        return self._plan_and_run(plan, arguments, timeout, async_op)
+
+    @not_compiled
+    def _plan_and_run(
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
         channel = self._channel()
         is_message = plan in (in_place.send, in_place.recv)
         if async_op:
             return channel.start(lambda: plan(channel, *arguments), timeout, is_message)
-        return channel.run(lambda: plan(channel, *arguments), timeout, is_message)
+        return channel.run_and_remember(plan, arguments, timeout, is_message)
 
     @not_compiled
     def _run_on_objects(self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout) -> T:

@@ -103,13 +103,14 @@ def _describe_wait(wait: Wait) -> PendingCall:
 def _describe_channel(channel: Channel, pending: tuple[PendingCall, ...]) -> GroupStatus:
     name, tally = channel.members.name, channel.tally
     own = tuple(call for call in pending if call.group == name)
+    calls, nbytes, waited = (0, 0, 0.0) if channel.repeats is None else channel.repeats.totals()
     return GroupStatus(
         name,
         channel.members.ranks,
         channel.transport_name,
         channel.backend,
-        tally.calls,
-        tally.bytes,
-        tally.waited,
+        tally.calls + calls,
+        tally.bytes + nbytes,
+        tally.waited + waited,
         own,
     )

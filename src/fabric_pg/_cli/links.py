@@ -48,12 +48,14 @@ def _time(backend: Backend, link: Link) -> None:
             _answer(backend)
             continue
         link.latency_us = min(_round_trip(backend, 0) for _ in range(_PINGS)) / 2 * 1e6
-        rates = []
+        rates: dict[int, float] = {}
         for size in _PAYLOADS:
-            rates.append(size / (seconds := _round_trip(backend, size)) / 1e6)
+            seconds = _round_trip(backend, size)
+            rates[size] = max(rates.get(size, 0), size / seconds / 1e6)
             if seconds > _ENOUGH_SECONDS:
                 break
-        link.megabytes_per_second = max(rates)
+        # A small payload can fit into the burst that a throttled link allows.
+        link.megabytes_per_second = rates[max(rates)]
         _send(backend, torch.tensor([-1]))
 
 

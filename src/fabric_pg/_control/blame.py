@@ -110,6 +110,8 @@ def for_mismatch(group: str, calls: Mapping[int, Call], members: Sequence[int]) 
         advice = "The sender's and the receiver's tensor must have the same dtype and shape."
     elif len(numbers) > 1:
         advice = "A call that raised for a bad argument counts too. Did one rank catch that error and go on?"
+    elif len({call.op for call in calls.values()}) == 1 and len({"grad" in text for text in texts.values()}) > 1:
+        advice = "A tensor needs a gradient on some members only. One without data can use `requires_grad=True`."
     else:
         advice = (
             "Every member must make the same calls in the same order. "

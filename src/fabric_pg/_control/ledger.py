@@ -79,19 +79,19 @@ class Ledger:
 
     def __init__(self) -> None:
         # By key, the last call entered in each open group. Opening the group is call 0.
-        self._entered: dict[str, int] = {}
+        self.entered: dict[str, int] = {}
         self._waits: dict[Wait, None] = {}
 
     def begin(self, wait: Wait) -> None:
         self._waits[wait] = None
         if wait.call.number is not None:
-            self._entered[wait.key] = wait.call.number
+            self.entered[wait.key] = wait.call.number
 
     def end(self, wait: Wait) -> None:
         self._waits.pop(wait, None)
 
     def forget_group(self, key: str) -> None:
-        self._entered.pop(key, None)
+        self.entered.pop(key, None)
 
     def is_pending(self, wait: Wait) -> bool:
         # Asking the GPU needlessly could spoil the capture of a CUDA graph.
@@ -107,7 +107,7 @@ class Ledger:
         return [wait for wait in self.waits() if self.is_pending(wait)]
 
     def report(self, answers: int) -> Report:
-        waits, entered = [describe(wait) for wait in self.pending()], dict(self._entered)
+        waits, entered = [describe(wait) for wait in self.pending()], dict(self.entered)
         return Report(
             answers=answers, left=False, is_done=False, line="", last_words="", entered=entered, waits=waits, history={}
         )

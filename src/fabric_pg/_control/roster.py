@@ -55,6 +55,10 @@ class Roster:
         own = (self._own.host, self._own.boot)
         return tuple(rank for rank, other in sorted(self._identities.items()) if (other.host, other.boot) == own)
 
+    def are_on_one_machine(self, ranks: Iterable[int]) -> bool:
+        """Containers count as their machine."""
+        return len({self._identities[rank].boot or self._identities[rank].host for rank in ranks}) == 1
+
     def hosts(self) -> dict[int, str]:
         return {rank: identity.host for rank, identity in self._identities.items()}
 

@@ -96,7 +96,7 @@ def make_offer(options: NetworkOptions, route: Route, stand_in: str | None = Non
 
 
 def _claim_transport(options: NetworkOptions, keep_only_tls: bool) -> transports.Kind:
-    if options.transport != "auto":
+    if options.transport in transports.KINDS:
         return transports.claim(options.transport, "`transport`")
     if keep_only_tls and not transports.variable_asks_for_tls():
         return transports.claim(None, "")

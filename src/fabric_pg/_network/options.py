@@ -18,7 +18,7 @@ class NetworkOptions:
     def parse(
         cls, transport: Any = "auto", interface: Any = None, hostname: Any = None, lazy_init: Any = None
     ) -> "NetworkOptions":
-        names = ("auto", *transports.KINDS)
+        names = ("auto", *transports.NAMES)
         if not isinstance(transport, str) or transport.lower() not in names:
             raise ValueError(f"`transport` must be one of {names}, not {transport!r}.")
         if hostname is not None and not (isinstance(hostname, str) and hostname.strip()):
@@ -28,7 +28,7 @@ class NetworkOptions:
         if interface is not None and hostname is not None:
             raise ValueError("`interface` and `hostname` both say where to bind. Give one of them.")
         options = cls(transport.lower(), _as_interface(interface), hostname and hostname.strip(), lazy_init)
-        if options.transport != "auto":
+        if options.transport in transports.KINDS:
             options.require_fit(transports.KINDS[options.transport])
         return options
 

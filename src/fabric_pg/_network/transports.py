@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from fabric_pg import _compat
 from fabric_pg._environment import variables_set
 from fabric_pg._network import tls
+from fabric_pg._shm import WHY_MISSING
 
 VARIABLE = "GLOO_DEVICE_TRANSPORT"
+# Ours. It takes the place of Gloo's for the collectives of a group on one host.
+SHM = "shm"
 # torch's names for the default of each platform.
 _PLATFORMS = {"linux": "tcp", "apple": "uv", "win32": "uv"}
 DEFAULT = "tcp" if sys.platform == "linux" else "uv"
@@ -47,6 +50,7 @@ KINDS = {
         Kind("ibverbs", b"TORCH_GLOO_IBV_NAME", "transport does not support lazy", uses_ip=False),
     )
 }
+NAMES = (SHM, *KINDS)
 
 # Process-wide, because torch reads its variable once, when it makes its first Gloo device.
 _lock = threading.Lock()
@@ -56,10 +60,14 @@ _claimed: list[str] = []
 @functools.cache
 def is_built(name: str) -> bool:
     """Asking torch itself would commit the process, even to a transport that it lacks."""
+    if name == SHM:
+        return not WHY_MISSING
     return name == DEFAULT or _compat.library_holds(KINDS[name].marker)
 
 
 def require_built(name: str, source: str) -> None:
+    if name == SHM and WHY_MISSING:
+        raise ValueError(f"{source} asks for 'shm', but {WHY_MISSING}. This torch has {_list_built()}.")
     if not is_built(name):
         raise ValueError(
             f"{source} asks for {name!r}, but torch {_compat.TORCH_VERSION} was built without that transport. "

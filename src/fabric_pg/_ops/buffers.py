@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import inference_mode, is_transformed
+from fabric_pg._compat import inference_mode, is_transformed, mark_written
 from fabric_pg._transports.pieces import as_bytes
 
 T = TypeVar("T")
@@ -108,14 +109,14 @@ class Staging:
     def values(self, tensor: Tensor) -> Tensor:
         return flat(tensor if tensor.device == self.device else tensor.to(self.device))
 
-    def apart(self, buffer: Tensor) -> Tensor:
-        """The buffer, or a copy if writing an output could change it."""
+    def is_written(self, buffer: Tensor) -> bool:
+        """Whether writing an output could change it."""
         storage = buffer.untyped_storage().data_ptr()
-        is_shared = any(output.untyped_storage().data_ptr() == storage for output in self._outputs)
-        return buffer.clone() if is_shared else buffer
+        return any(output.untyped_storage().data_ptr() == storage for output in self._outputs)
 
     def to_send(self, tensor: Tensor) -> Tensor:
-        return self.apart(as_bytes(self.values(tensor)))
+        buffer = as_bytes(self.values(tensor))
+        return buffer.clone() if self.is_written(buffer) else buffer
 
     def to_fill(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device and is_dense(tensor):
@@ -127,18 +128,26 @@ class Staging:
     def copy_later(self, tensor: Tensor, values: Callable[[], Tensor]) -> None:
         self._copies.append((tensor, values))
 
-    def returning(self, result: T) -> Callable[[], T]:
-        def finish() -> T:
-            for tensor, compute in self._copies:
-                with inference_mode():
-                    values = compute()
-                    if values.data_ptr() != tensor.data_ptr():
-                        tensor.copy_(values.view(tensor.shape))
-            # Lets autograd refuse a backward pass that needs the old values.
-            torch.autograd.graph.increment_version(self._outputs)
-            return result
+    def returning(self, result: T) -> "Finish[T]":
+        return Finish(result, self._outputs, self._copies)
 
-        return finish
+
+@dataclass(slots=True)
+class Finish(Generic[T]):
+    """What is left to do once the data has moved."""
+
+    result: T
+    outputs: Sequence[Tensor] = ()
+    copies: Sequence[tuple[Tensor, Callable[[], Tensor]]] = ()
+
+    def __call__(self) -> T:
+        for tensor, compute in self.copies:
+            with inference_mode():
+                values = compute()
+                if values.data_ptr() != tensor.data_ptr():
+                    tensor.copy_(values.view(tensor.shape))
+        mark_written(self.outputs)
+        return self.result
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

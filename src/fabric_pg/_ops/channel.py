@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan, calling_line
+from fabric_pg._ops.reductions import Engine
+from fabric_pg._ops.repeats import Repeats
 from fabric_pg._ops.tally import Tally, Waiting
 from fabric_pg._ops.work import Work
 from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup
@@ -41,6 +43,8 @@ class Channel:
     is_closed: bool = False
     # Set in an NCCL job that had to start without Gloo.
     why_not_on_cpu: str = ""
+    # Set over shared memory.
+    repeats: Repeats | None = None
     tally: Tally = field(default_factory=Tally)
 
     def device_for(self, tensors: Sequence[Tensor]) -> torch.device:
@@ -54,6 +58,11 @@ class Channel:
             raise ValueError(f"The tensors of this call are on {sorted(map(str, devices))}. Move them to one.")
         return device if device.type == "cuda" else CPU
 
+    def engine_for(self, device: torch.device) -> Engine:
+        if self.gpu is not None and device != CPU:
+            return "nccl"
+        return "shm" if self.transport_name == "shm" and self.members.size > 1 else "gloo"
+
     def hand_out_process_group(self) -> ProcessGroup:
         self._require_usable()
         assert self.process_group is not None
@@ -61,12 +70,29 @@ class Channel:
 
     def run(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> T:
         """Validate a call, make it, and wait for it."""
-        plan, seconds = self._admit(prepare, timeout, is_message)
-        assert self.host is not None
-        with Waiting(self.job, self.tally, self.members.name, plan.call.op):
-            if self.gpu is not None and plan.device != CPU:
-                return self.gpu.start(plan, seconds, async_op=False, host_waits=timeout is not None).wait()
-            return self.host.run(plan, seconds)
+        return self._see_through(*self._admit(prepare, timeout, is_message), host_waits=timeout is not None)
+
+    def repeat(self, planner: object, arguments: tuple[Any, ...], timeout: Duration | None) -> Any:
+        """Make a call like one that `run_and_remember` has made. Otherwise, return `NotImplemented`."""
+        if (repeats := self.repeats) is None or self.is_closed or self.job.failure is not None:
+            return NotImplemented
+        try:
+            result = repeats.run(planner, arguments, timeout)
+            return self._finish_repeat() if result is ... else result
+        except BaseException as error:
+            # Ctrl+C can come between the two lines, and leave a call halfway.
+            if repeats.unfinished:
+                self.job.fail_with(error)
+            raise
+
+    def run_and_remember(
+        self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None, is_message: bool
+    ) -> T:
+        plan, seconds = self._admit(lambda: planner(self, *arguments), timeout, is_message)
+        result = self._see_through(plan, seconds, host_waits=timeout is not None)
+        if self.repeats is not None and plan.device == CPU:
+            self.repeats.record(planner, arguments, timeout, plan, seconds)
+        return result
 
     def start(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> Work[T]:
         """Validate a call and start it."""
@@ -96,6 +122,18 @@ class Channel:
             self.gpu.close()
         if self.host is not None:
             self.host.close(seconds)
+
+    def _see_through(self, plan: Plan[T], seconds: float, host_waits: bool) -> T:
+        assert self.host is not None
+        with Waiting(self.job, self.tally, self.members.name, plan.call.op):
+            if self.gpu is not None and plan.device != CPU:
+                return self.gpu.start(plan, seconds, async_op=False, host_waits=host_waits).wait()
+            return self.host.run(plan, seconds)
+
+    def _finish_repeat(self) -> Any:
+        assert self.host is not None
+        with Waiting(self.job, self.tally, self.members.name, "repeat"):
+            return self.host.finish_repeat()
 
     def _admit(
         self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool

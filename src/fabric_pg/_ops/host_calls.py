@@ -1,7 +1,7 @@
 """Runs one group's plans on its host transport, in the order in which they were made."""
 
 import itertools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fabric_pg._compat import inference_mode
 from fabric_pg._control.job import Job
@@ -10,9 +10,11 @@ from fabric_pg._control.waiting import await_transfer, confirm_skip, failing_the
 from fabric_pg._ops.lane import Lane
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan
+from fabric_pg._ops.repeats import Repeats
 from fabric_pg._ops.work import HostWork, Work
 from fabric_pg._threads import Outcome
 from fabric_pg._transports.protocol import Transfer, Transport
+from fabric_pg._transports.shm import ShmTransport
 
 T = TypeVar("T")
 
@@ -27,6 +29,11 @@ class HostCalls:
         self._numbers = itertools.count(1)
         self._skipped: list[int] = []
         self._lane = Lane()
+        # The planned calls that have not ended, and the skips to confirm. No repeated call may pass them.
+        self._obstacles: set[object] = set()
+        self.repeats: Repeats | None = None
+        if isinstance(transport, ShmTransport):
+            self.repeats = Repeats(transport, self._obstacles, self._numbers, job.ledger, key)
 
     def next_number(self) -> int:
         return next(self._numbers)
@@ -35,12 +42,14 @@ class HostCalls:
         number = self.next_number()
         if not self._is_checked and self._members.size > 1:
             self._skipped.append(number)
+            self._obstacles.add(number)
 
     def confirm_skips(self, seconds: float) -> None:
         """Without the check, only the store can tell whether the other members have skipped the same calls."""
         while self._skipped:
-            members = self._members
-            confirm_skip(self.job, members.name, self._key, members.ranks, self._skipped.pop(0), seconds)
+            members, number = self._members, self._skipped.pop(0)
+            confirm_skip(self.job, members.name, self._key, members.ranks, number, seconds)
+            self._obstacles.discard(number)
 
     def new_wait(self, plan: Plan[T], seconds: float, async_op: bool) -> Wait:
         request, peers = plan.request, self._members.ranks
@@ -80,11 +89,26 @@ class HostCalls:
             turn.run()
             return HostWork(self.job, wait, turn)
 
+    def finish_repeat(self) -> Any:
+        """Wait for the repeated call that is unfinished, as for any other."""
+        assert self.repeats is not None
+        members, rest = self._members, self.repeats.take_unfinished()
+        wait = Wait(members.name, self._key, rest.call, members.ranks, rest.seconds)
+        try:
+            with failing_the_job(self.job, wait, members.ranks):
+                self.repeats.unfinished.clear()
+                self.job.ledger.begin(wait)
+                await_transfer(self.job, rest.transfer)
+        finally:
+            self.job.ledger.end(wait)
+        return rest.result
+
     def close(self, seconds: float) -> None:
         self._lane.join(seconds)
         self.transport.close()
 
     def _enter(self, wait: Wait) -> None:
+        self._obstacles.add(wait)
         wait.call.number = self.next_number()
         self.job.ledger.begin(wait)
 
@@ -112,6 +136,7 @@ class HostCalls:
                 plan = result
         finally:
             self.job.ledger.end(wait)
+            self._obstacles.discard(wait)
 
     def _start(self, plan: Plan[T], wait: Wait) -> Transfer:
         return self.transport.start(plan.request, plan.call, wait.timeout)

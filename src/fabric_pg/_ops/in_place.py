@@ -13,7 +13,9 @@ from torch import Tensor
 from fabric_pg._arguments import as_integer
 from fabric_pg._compat import CPU, inference_mode
 from fabric_pg._ops.buffers import (
+    Finish,
     Staging,
+    is_dense,
     require_alike,
     require_each,
     require_input,
@@ -30,13 +32,15 @@ from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
 
 
 def barrier(channel: Channel) -> Plan[None]:
+    if channel.gpu is None:
+        return plain_barrier(channel)
     # Like NCCL's own barrier, it also waits for the work that this rank has queued on its GPU.
-    fence = StreamFence() if channel.gpu is not None and torch.cuda.is_initialized() else None
+    fence = StreamFence() if torch.cuda.is_initialized() else None
     return Plan(Call("barrier"), Request("barrier"), lambda: None, after=fence)
 
 
 def plain_barrier(channel: Channel) -> Plan[None]:
-    return Plan(Call("barrier"), Request("barrier"), lambda: None)
+    return Plan(Call("barrier"), Request("barrier"), Finish(None))
 
 
 def long_barrier(op: str) -> Plan[None]:
@@ -71,8 +75,7 @@ def all_reduce(channel: Channel, tensor: Tensor, op: Any) -> Plan[Tensor]:
     staging, reduction = _prepare_reduction(channel, op, "tensor", [tensor], [tensor])
     with inference_mode():
         wire = reduction.encode(staging.values(tensor))
-    if not (reduction.is_plain and wire.data_ptr() == tensor.data_ptr()):
-        staging.copy_later(tensor, lambda: reduction.decode(wire))
+    _decode_later(staging, reduction, wire, tensor)
     everyone = dict.fromkeys(range(channel.members.size), wire)
     request = Request("all_reduce", everyone, everyone, reduction.wire_op)
     call = Call("all_reduce", (spec(tensor), reduction.op))
@@ -90,7 +93,7 @@ def reduce(channel: Channel, tensor: Tensor, dst: Any, group_dst: Any, op: Any) 
     request = Request("reduce", {root: wire}, reduction=reduction.wire_op, root=root)
     if is_root:
         request.takes = dict.fromkeys(range(members.size), wire)
-        staging.copy_later(tensor, lambda: reduction.decode(wire))
+        _decode_later(staging, reduction, wire, tensor)
     call = Call("reduce", (spec(tensor), reduction.op, f"dst={members.ranks[root]}"))
     return Plan(call, request, staging.returning(tensor), staging.device)
 
@@ -105,8 +108,10 @@ def reduce_scatter(channel: Channel, output: Tensor, input_list: list[Tensor], o
     staging, reduction = _prepare_reduction(channel, op, "output", [output, *input_list], [output])
     with inference_mode():
         gives = [reduction.encode(staging.values(tensor)) for tensor in input_list]
-        wire = torch.empty_like(gives[members.index])
-    staging.copy_later(output, lambda: reduction.decode(wire))
+        is_usable = reduction.is_plain and is_dense(output) and not any(map(staging.is_written, gives))
+        wire = staging.values(output) if is_usable and output.device == staging.device else None
+        wire = torch.empty_like(gives[members.index]) if wire is None else wire
+    _decode_later(staging, reduction, wire, output)
     takes = dict.fromkeys(range(members.size), wire)
     request = Request("reduce_scatter", dict(enumerate(gives)), takes, reduction.wire_op)
     call = Call("reduce_scatter", (specs(input_list), reduction.op))
@@ -207,8 +212,12 @@ def _prepare_reduction(
     name, dtype = as_reduction(op), tensors[0].dtype
     require_reducible(argument, dtype, name)
     device = channel.device_for(tensors) if nccl_can_reduce(dtype, name) else CPU
-    on_nccl = channel.gpu is not None and device != CPU
-    return Staging(device, outputs), find_reduction(name, dtype, channel.members.size, on_nccl)
+    return Staging(device, outputs), find_reduction(name, dtype, channel.members.size, channel.engine_for(device))
+
+
+def _decode_later(staging: Staging, reduction: Reduction, wire: Tensor, output: Tensor) -> None:
+    if not (reduction.is_plain and wire.data_ptr() == output.data_ptr()):
+        staging.copy_later(output, lambda: reduction.decode(wire))
 
 
 def _require_outputs(channel: Channel, argument: str, tensors: Any) -> None:

@@ -20,7 +20,7 @@ class Pickler(pickle.Pickler):
     def __init__(self, obj: Any, argument: str) -> None:
         buffer = io.BytesIO()
         super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
-        self.saw_gradients = False
+        self.needing_gradients: list[Tensor] = []
         try:
             self.dump(obj)
         except Exception as error:
@@ -32,7 +32,7 @@ class Pickler(pickle.Pickler):
         if not isinstance(obj, Tensor | torch.UntypedStorage):
             return NotImplemented
         if isinstance(obj, Tensor):
-            self.saw_gradients |= obj.requires_grad
+            self.needing_gradients += [obj] * obj.requires_grad
             if type(obj) is torch.nn.Parameter:
                 return NotImplemented
             if type(obj) is Tensor and is_plain(obj) and not vars(obj):

@@ -1,14 +1,16 @@
-"""Reducing every dtype with the few that Gloo and NCCL know."""
+"""Reducing every dtype with the few that the transports know."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from fabric_pg._transports.c10d import REDUCE_OPS
+
+Engine = Literal["gloo", "nccl", "shm"]
 
 _ALIASES = {"avg": "mean", "product": "prod"}
 _BITWISE = ("band", "bor", "bxor")
@@ -66,27 +68,31 @@ class Reduction:
     op: str
     dtype: torch.dtype
     members: int
-    on_nccl: bool
+    engine: Engine
 
     @functools.cached_property
     def wire_op(self) -> str:
         if self.dtype is torch.bool:
             return _ON_BOOLS.get(self.op, self.op)
         # NCCL divides before it adds, so that the mean of halves does not overflow.
-        return "sum" if self.op == "mean" and not self.on_nccl else self.op
+        return "sum" if self.op == "mean" and not (self.engine == "nccl" or self._is_native_to_shm) else self.op
 
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether the values travel as they are, and the reduction of that is the result."""
-        return (
+        return self._is_native_to_shm or (
             self.dtype in _NATIVE and self.op == self.wire_op and not (self._compares and self.dtype.is_floating_point)
         )
+
+    @property
+    def _is_native_to_shm(self) -> bool:
+        return self.engine == "shm" and self.dtype in (*_NATIVE, *_HALVES)
 
     @property
     def _wide(self) -> torch.dtype:
         if self.dtype.is_complex:
             return torch.promote_types(self.dtype, torch.complex64)
-        if self.dtype in _NATIVE or (self.on_nccl and self.dtype in _HALVES and not self._compares):
+        if self.dtype in _NATIVE or (self.engine == "nccl" and self.dtype in _HALVES and not self._compares):
             return self.dtype
         return _INTEGERS.get(self.dtype, torch.float32)
 
@@ -110,9 +116,11 @@ class Reduction:
         return values
 
     def decode(self, wire: Tensor) -> Tensor:
+        if self.is_plain:
+            return wire
         if self.dtype is torch.uint64:
             return self._flip_top_bit(wire).view(torch.uint64)
-        if self.op == "mean" and not self.on_nccl:
+        if self.op == "mean" and self.wire_op == "sum":
             wire.div_(self.members)
         if self._compares and self.dtype.is_floating_point:
             wire = _in_order(wire)

@@ -5,14 +5,13 @@ Small data rides inside, and then the call needs no second exchange.
 
 import ctypes
 import enum
-import functools
-import hashlib
 import itertools
 import struct
 
 import torch
 from torch import Tensor
 
+from fabric_pg._transports.digests import MODULUS, balance, digest
 from fabric_pg._transports.pieces import deliver
 from fabric_pg._transports.protocol import Call, Request
 
@@ -24,7 +23,6 @@ _ALIGNMENT = 16
 # In large groups the envelopes shrink, so that all of them together stay near this many bytes.
 _TOTAL_CAPACITY = 65536
 _CAPACITY = 16384
-_MODULUS = 1 << 64
 _VERDICT = struct.Struct("=Q8x")
 
 
@@ -45,14 +43,14 @@ class Envelopes:
 
     def seal(self, call: Call, request: Request) -> bytes:
         packing, data = self._pack(request)
-        digest = _digest(call.op, call.terms) ^ (call.number or 0)
-        return _HEADER.pack(digest, self._balance(call), len(data), packing) + data
+        own = digest(call.op, call.terms) ^ (call.number or 0)
+        return _HEADER.pack(own, balance(call, self._rank), len(data), packing) + data
 
     def answer(self, request: Request, envelopes: memoryview) -> list[bytes | memoryview]:
         """On one member, from the envelopes of all: the verdict, and the data that all need."""
         headers, starts = self._open(envelopes)
         digests, balances, _, packings = zip(*headers, strict=True)
-        if len(set(digests)) > 1 or sum(balances) % _MODULUS:
+        if len(set(digests)) > 1 or sum(balances) % MODULUS:
             return [_VERDICT.pack(Verdict.DISAGREED)]
         if _TOO_LARGE in packings:
             return [_VERDICT.pack(Verdict.AGREED)]
@@ -104,14 +102,6 @@ class Envelopes:
             return _TOO_LARGE, b""
         return _ONE_EACH, b"".join([struct.pack(f"={self._size}Q", *offsets).ljust(table), *map(_raw, pieces)])
 
-    def _balance(self, call: Call) -> int:
-        """The giver of a piece adds its digest and the taker subtracts it, so matching calls sum to zero."""
-        if not call.gives:
-            return 0
-        given = sum(_digest(self._rank, member, piece) for member, piece in enumerate(call.gives))
-        taken = sum(_digest(member, self._rank, piece) for member, piece in enumerate(call.takes))
-        return (given - taken) % _MODULUS
-
 
 def _padded(length: int) -> int:
     return -(-length // _ALIGNMENT) * _ALIGNMENT
@@ -120,8 +110,3 @@ def _padded(length: int) -> int:
 def _raw(piece: Tensor) -> bytes:
     length = piece.nbytes
     return ctypes.string_at(piece.data_ptr(), length).ljust(_padded(length))
-
-
-@functools.lru_cache(maxsize=1024)
-def _digest(*values: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little")

@@ -83,11 +83,13 @@ def _for_the_wire(batch: list[Tensor], op: str, weight: Weight | None) -> Tensor
 
 
 def _unflatten(row: Tensor, models: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Views of `row` in the shapes of `models`."""
+    """In the shapes of `models`. Views of one buffer would get in each other's way when changed in place."""
+    if len(models) == 1:
+        return [row.view(models[0].shape).detach()]
     if all(model.ndim == 0 for model in models):
-        return row.unbind()
+        return [part.clone() for part in row.unbind()]
     parts = row.split([model.numel() for model in models])
-    return [part.view(model.shape) for part, model in zip(parts, models, strict=True)]
+    return [part.view(model.shape).clone() for part, model in zip(parts, models, strict=True)]
 
 
 def _result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
@@ -129,7 +131,7 @@ def _exchange(calls: Calls, op: str, pieces: list[Tensor]) -> list[Tensor]:
     for indices in buckets.values():
         first = pieces[indices[0]]
         if len(indices) == 1:
-            # A weight may be the user's own tensor.
+            # A weight is needed again for the gradients.
             results[indices[0]] = calls.run(in_place.all_reduce, first.clone() if first.numel() == 1 else first, op)
             continue
         wire = calls.run(in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op)

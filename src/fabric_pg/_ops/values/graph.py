@@ -5,10 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from fabric_pg._ops.values.calls import Calls
+from fabric_pg._ops.values.fusion import reduce_all
+
+# None for a result that the loss does not depend on.
+Gradients = Sequence[Tensor | None]
+Model = tuple[torch.Size, torch.dtype, torch.device]
 # From the gradients of the results to those of the inputs.
-Differentiate = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
+Differentiate = Callable[[Gradients], Gradients]
 
 
 def attach(results: Sequence[Tensor], inputs: Sequence[Tensor], differentiate: Differentiate) -> tuple[Tensor, ...]:
@@ -21,14 +26,38 @@ def attach(results: Sequence[Tensor], inputs: Sequence[Tensor], differentiate: D
     return attached
 
 
+def or_zeros(gradients: Gradients, models: Sequence[Model]) -> list[Tensor]:
+    return [
+        torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
+        for gradient, (shape, dtype, device) in zip(gradients, models, strict=True)
+    ]
+
+
+def models_of(tensors: Sequence[Tensor]) -> list[Model]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def add_up(calls: Calls, gradients: Gradients, models: Sequence[Model], extras: Sequence[Tensor] = ()) -> Gradients:
+    """The sums over all members of the gradients, then of `extras`.
+
+    A result that no member has used gets None. A zero would turn into NaN at an infinite slope behind it.
+    """
+    uses = [int(gradient is not None) for gradient in gradients] if len(gradients) > 1 else []
+    sums, uses_of_all, _ = reduce_all(calls, "sum", [*or_zeros(gradients, models), *extras], uses)
+    return [None if index < len(uses) and not uses_of_all[index] else it for index, it in enumerate(sums)]
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], differentiate: Differentiate, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.differentiate = differentiate
-        # Views of one buffer could not be changed in place afterwards.
-        return tuple(result.clone() if len(results) > 1 else result.detach() for result in results)
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, None, *ctx.differentiate(gradients))
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        # With `once_differentiable`, `autograd.grad` would leave this part out of a second derivative, and not raise.
+        if torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in gradients):
+            raise RuntimeError("A collective call has no second derivative. Keep it out of `create_graph=True`.")
+        with torch.no_grad():
+            return (None, None, None, *ctx.differentiate(gradients))

@@ -1,7 +1,6 @@
 """`cat` and `stack`, and their gradients."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fabric_pg._ops.buffers import flat, require_input
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.values.calls import Calls, Convention, needs_grad, require_convention
-from fabric_pg._ops.values.graph import attach
+from fabric_pg._ops.values.graph import Gradients, attach, models_of, or_zeros
 from fabric_pg._transports.pieces import as_bytes
 from fabric_pg._transports.protocol import Call, Request
 
@@ -97,10 +96,10 @@ def _join(calls: Calls, tensor: Tensor, dim: int, lengths: list[int], grad: Conv
         joined = (joined.movedim(0, dim).contiguous() if dim else joined).to(tensor.device)
     if not needs_grad(tensor):
         return joined
-    backward = calls.for_backward()
+    backward, models = calls.for_backward(), models_of([joined])
 
-    def differentiate(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        parts = list(gradients[0].split(lengths, dim))
+    def differentiate(gradients: Gradients) -> Gradients:
+        parts = list(or_zeros(gradients, models)[0].split(lengths, dim))
         if grad == "local":
             return [parts[own]]
         return [backward.run(in_place.reduce_scatter, parts[own].new_empty(parts[own].shape), parts, "sum")]

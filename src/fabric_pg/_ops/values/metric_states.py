@@ -39,11 +39,13 @@ class _Holding(NamedTuple):
     states: States
 
 
-def merge(calls: Calls, metrics: Sequence[Metric]) -> list[States]:
-    """All in one call, unless some are large."""
+def merge(calls: Calls, metrics: Sequence[Metric], compute_groups: list[list[str]] | None = None) -> list[States]:
+    """All in one call, unless some are large. `compute_groups` are those that this member's collection has formed."""
     calls.terms = tuple(f"{type(metric).__name__}({', '.join(metric._defaults)})" for metric in metrics)
-    own = [_holding_of(metric) for metric in metrics]
-    by_member = collect(calls, [holding and tuple(holding) for holding in own], copy_own=False)
+    stand_ins: dict[int, _Large] = {}
+    own = [holding and tuple(holding) for holding in (_holding_of(metric, stand_ins) for metric in metrics)]
+    by_member, groupings = zip(*collect(calls, (own, compute_groups), copy_own=False), strict=True)
+    _require_same_groups(calls, groupings)
     merged, known = [], dict[tuple[Any, ...], Any]()
     for metric, holdings in zip(metrics, zip(*by_member, strict=True), strict=True):
         # An idle member's defaults would spoil a mean or a stack, and may lack the others' shape.
@@ -59,27 +61,39 @@ def merge(calls: Calls, metrics: Sequence[Metric]) -> list[States]:
     return merged
 
 
-def _holding_of(metric: Metric) -> _Holding | None:
+def _require_same_groups(calls: Calls, groupings: Sequence[list[list[str]] | None]) -> None:
+    if len(set((texts := {member: str(it) for member, it in enumerate(groupings) if it}).values())) > 1:
+        advice = (
+            "A `MetricCollection` takes metrics that agree on the first batch for the same, and then updates only one. "
+            "On some rank that was by chance. Pass `compute_groups=False`, or list the groups."
+        )
+        calls.disagree(
+            {member: f"compute groups {it}" for member, it in texts.items()}, dict.fromkeys(texts, ""), advice
+        )
+
+
+def _holding_of(metric: Metric, stand_ins: dict[int, _Large]) -> _Holding | None:
     """None on a member that has seen no data. A state from a checkpoint counts as data."""
     states = {name: getattr(metric, name) for name in metric._defaults}
     if not metric._update_count and all(_is_default(states[name], it) for name, it in metric._defaults.items()):
         return None
     for name, state in states.items():
         if isinstance(state, Tensor) and state.nbytes > _LARGE and metric._reductions[name] is dim_zero_sum:
-            states[name] = _Large(state.dtype, tuple(state.shape))
+            states[name] = stand_ins.setdefault(id(state), _Large(state.dtype, tuple(state.shape)))
     return _Holding(metric._update_count, states)
 
 
 def _is_default(state: Any, default: Any) -> bool:
     if isinstance(state, Tensor) and isinstance(default, Tensor):
-        return state.shape == default.shape and bool(state.to(default).isclose(default, 0, 0, equal_nan=True).all())
+        own = state.to(default.device)
+        return own.shape == default.shape and bool(((own == default) | (own.isnan() & default.isnan())).all())
     return isinstance(state, list) and not state
 
 
 def _merge_state(calls: Calls, metric: Metric, name: str, values: list[Any], updates: list[int]) -> Any:
     reduction, default = metric._reductions[name], metric._defaults[name]
     if any(isinstance(value, _Large) for value in values):
-        total = _add_large(calls, getattr(metric, name), values, is_busy=_holding_of(metric) is not None)
+        total = _add_large(calls, getattr(metric, name), values, is_busy=_holding_of(metric, {}) is not None)
         return _without_extra_defaults(total, default, len(values))
     if isinstance(default, list):
         entries = list(itertools.chain.from_iterable(it if isinstance(it, list) else [it] for it in values))

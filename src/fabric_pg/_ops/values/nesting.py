@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -17,7 +18,8 @@ _Build = Callable[[Iterator[Any]], Any]
 class Nest:
     """Not torch's pytree, which is private, goes by a dict's order, and takes dataclasses only once registered."""
 
-    def __init__(self, value: Any, name: str) -> None:
+    def __init__(self, value: Any, name: str, sorts_keys: bool = True) -> None:
+        self._sorts_keys = sorts_keys
         self.leaves: list[Any] = []
         # Such as "x['loss']".
         self.paths: list[str] = []
@@ -32,8 +34,10 @@ class Nest:
             if depth > _DEEPEST:
                 raise ValueError(f"`{path[:60]}...` is nested over {_DEEPEST} levels deep. Does it contain itself?")
             if isinstance(value, Mapping):
-                # Keys of mixed types have no order, but their texts do.
-                steps = sorted(((_name_key(key), key) for key in value), key=lambda step: step[0])
+                steps = [(_name_key(key), key) for key in value]
+                if self._sorts_keys:
+                    # Keys of mixed types have no order, but their texts do.
+                    steps.sort(key=lambda step: step[0])
                 builds = {key: self._take_apart(value[key], f"{path}[{text}]", depth + 1) for text, key in steps}
                 return lambda leaves: _like_mapping(value, {key: build(leaves) for key, build in builds.items()})
             if isinstance(value, list | tuple):
@@ -53,7 +57,7 @@ def _name_key(key: Any) -> str:
 
 
 def _like_mapping(model: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:
-    result = copy.copy(model) if isinstance(model, dict) else dict(model)
+    result = copy.copy(model) if isinstance(model, dict | UserDict) else dict(model)
     assert isinstance(result, MutableMapping)
     for key, value in values.items():
         result[key] = value

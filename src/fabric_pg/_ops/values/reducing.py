@@ -15,7 +15,7 @@ from fabric_pg._ops.reductions import require_reducible
 from fabric_pg._ops.values import lanes
 from fabric_pg._ops.values.calls import Calls, Convention, require_convention
 from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, weigh
-from fabric_pg._ops.values.graph import attach
+from fabric_pg._ops.values.graph import Gradients, add_up, attach, models_of
 from fabric_pg._ops.values.lanes import Number
 from fabric_pg._ops.values.nesting import Nest
 
@@ -65,6 +65,9 @@ class _Leaves:
             else:
                 self.terms.append(f"{path}: number")
                 self.numbers.append(value)
+        # The check cannot tell which leaves share a GPU, and so a batch.
+        if len(gpus := {tensor.device for tensor in self.tensors if not tensor.is_cpu}) > 1:
+            raise ValueError(f"The tensors in `x` are on {sorted(map(str, gpus))}. Move them to one, or to the CPU.")
 
     def restore(self, tensors: Sequence[Tensor], numbers: Sequence[Number]) -> list[Any]:
         sources: tuple[Any, Any] = (iter(tensors), iter(numbers))
@@ -129,7 +132,7 @@ def _as_weight(weight: Any) -> Weight | None:
             raise ValueError("`weight` requires grad, and gets none. Detach it, or divide one `sum` by another.")
         # Looking at it would make the host wait for the GPU.
         if weight.is_cuda:
-            return weight.detach().reshape(())
+            return weight.detach().reshape(()).clone()
     number = float(weight.item() if is_array else weight)
     if not 0 <= number < math.inf:
         raise ValueError(f"`weight` must be 0 or more, and finite, not {number}.")
@@ -141,19 +144,20 @@ def _join_the_graph(
 ) -> list[Tensor]:
     chosen = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
     values, backward = [reduced.tensors[index] for index in chosen], calls.for_backward()
-    totals = reduced.totals
+    totals, models = reduced.totals, models_of(values)
     # Of a minimum or maximum: where this rank's value is the result.
     wins = [(inputs[index] == reduced.tensors[index]) for index in chosen] if calls.op in ("min", "max") else []
 
-    def differentiate(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        if grad == "sum":
-            summed = reduce_all(backward, "sum", [*gradients, *wins]).tensors
-            gradients, ties = summed[: len(gradients)], summed[len(gradients) :]
-            if wins:
-                return [it * won / count.clamp(min=1) for it, won, count in zip(gradients, wins, ties, strict=True)]
+    def differentiate(gradients: Gradients) -> Gradients:
+        sums = add_up(backward, gradients, models, wins) if grad == "sum" else gradients
+        return [None if it is None else own_part(index, it, sums) for index, it in enumerate(sums[: len(chosen)])]
+
+    def own_part(index: int, gradient: Tensor, sums: Gradients) -> Tensor:
+        if wins and (ties := sums[len(chosen) + index]) is not None:
+            return gradient * wins[index] / ties.clamp(min=1)
         if calls.op == "mean":
-            return [weigh(it, _share(weight, totals[it.device.type], it.device)) for it in gradients]
-        return gradients
+            return weigh(gradient, _share(weight, totals[gradient.device.type], gradient.device))
+        return gradient
 
     results = list(reduced.tensors)
     for index, result in zip(chosen, attach(values, [inputs[index] for index in chosen], differentiate), strict=True):

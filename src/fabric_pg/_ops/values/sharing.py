@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fabric_pg._compat import CPU
 from fabric_pg._control.cause import Cause
 from fabric_pg._errors import MismatchError, PeerFailedError
 from fabric_pg._ops import parcels, pickling
@@ -13,8 +14,7 @@ from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.pickling import Bytes
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.values.calls import Calls, Convention, needs_grad, require_convention
-from fabric_pg._ops.values.fusion import reduce_all
-from fabric_pg._ops.values.graph import attach
+from fabric_pg._ops.values.graph import Gradients, add_up, attach
 from fabric_pg._ops.values.nesting import Nest
 
 # In place of a pickle, which never begins so, and followed by the error.
@@ -59,13 +59,13 @@ def share(calls: Calls, obj: Any, src: Any, group_src: Any, grad: Convention) ->
     copy = pickling.load(data, gpu)
     if data[-1] == _PLAIN:
         return copy
-    nest = Nest(copy, "obj")
+    nest = Nest(copy, "obj", sorts_keys=False)
     chosen = [index for index, leaf in enumerate(nest.leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
     if not chosen:
         return copy
     values: Sequence[Tensor] = [nest.leaves[index].detach() for index in chosen]
     if data[-1] == _RECORDED and _records_too(calls, root, grad):
-        values = _join_the_graph(calls, values, Nest(obj, "obj").leaves, is_root, grad)
+        values = _join_the_graph(calls, values, Nest(obj, "obj", sorts_keys=False).leaves, is_root, grad)
     for index, value in zip(chosen, values, strict=True):
         nest.leaves[index] = value
     return nest.with_leaves(nest.leaves)
@@ -74,12 +74,23 @@ def share(calls: Calls, obj: Any, src: Any, group_src: Any, grad: Convention) ->
 def _pickle_for_sharing(calls: Calls, obj: Any) -> bytearray:
     try:
         pickler = pickling.Pickler(obj, "obj")
+        _require_within_reach(obj, pickler.needing_gradients)
     except TypeError as error:
         if calls.channel.members.size > 1:
             _fail_for_unpicklable(calls, {calls.channel.members.index: str(error)}, error)
         raise
-    mode = _PLAIN if not pickler.saw_gradients else _RECORDED if torch.is_grad_enabled() else _DETACHED
+    mode = _PLAIN if not pickler.needing_gradients else _RECORDED if torch.is_grad_enabled() else _DETACHED
     return bytearray().join([pickler.data, bytes([mode])])
+
+
+def _require_within_reach(obj: Any, tensors: list[Tensor]) -> None:
+    """Parameters inside other objects, such as those of a module, are simply copied."""
+    computed = {id(tensor) for tensor in tensors if tensor.grad_fn is not None}
+    if computed and torch.is_grad_enabled() and computed - set(map(id, Nest(obj, "obj").leaves)):
+        raise TypeError(
+            "`obj` holds a tensor of the autograd graph inside an object that is no dict, list, tuple or dataclass, "
+            "so its gradient would be lost. Share the tensor itself, or detach it."
+        )
 
 
 def _fail_for_unpicklable(calls: Calls, failed: dict[int, str], own_error: TypeError | None) -> NoReturn:
@@ -108,16 +119,16 @@ def _join_the_graph(
     calls: Calls, values: Sequence[Tensor], leaves: list[Any], is_root: bool, grad: Convention
 ) -> Sequence[Tensor]:
     inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and needs_grad(leaf)]
-    # The others' own tensors get zeros, since DDP waits for a gradient of every parameter.
-    blanks = [] if is_root else [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs]
     devices, backward = [tensor.device for tensor in inputs], calls.for_backward()
+    # On the CPU, because a member that has not used CUDA has received the tensors there.
+    models = [(tensor.shape, tensor.dtype, CPU) for tensor in values]
 
-    def differentiate(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    def differentiate(gradients: Gradients) -> Gradients:
         if grad == "sum":
-            # On the CPU, because a member that has not used CUDA has received the tensors there.
-            gradients = reduce_all(backward, "sum", [gradient.cpu() for gradient in gradients]).tensors
+            gradients = add_up(backward, [None if it is None else it.cpu() for it in gradients], models)
         if is_root:
-            return [gradient.to(device) for gradient, device in zip(gradients, devices, strict=True)]
-        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in blanks]
+            return [None if it is None else it.to(device) for it, device in zip(gradients, devices, strict=True)]
+        return [None] * len(devices)
 
+    # The others' own tensors are inputs too, since DDP waits until the backward pass has reached every parameter.
     return attach(values, inputs, differentiate)

@@ -1,0 +1,107 @@
+"""Remembering plans, so that a call like an earlier one is not validated and described again.
+
+Over shared memory that would take twenty times as long as a small exchange. Only a plan that has run, and that works
+on the caller's own memory, is remembered.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from fabric_pg import _compat
+from fabric_pg._control.ledger import Ledger
+from fabric_pg._ops.buffers import Finish
+from fabric_pg._ops.plan import Plan, calling_line
+from fabric_pg._shm import native
+from fabric_pg._transports.protocol import Call, Transfer
+from fabric_pg._transports.shm import ShmTransport
+
+_MOST_RECORDS = 1024
+# A tensor, and what else an argument may be: values that cannot change.
+_TYPES = (Tensor, str, int, float, timedelta, ReduceOp.RedOpType)
+
+
+class _Record(NamedTuple):
+    """The C module reads the first five. Tensors are numbered in the order of the arguments."""
+
+    script: object
+    lengths: tuple[int, ...]
+    written: tuple[int, ...]
+    # The argument that the call returns.
+    result: int | None
+    nbytes: int
+    call: Call
+    seconds: float
+
+
+class Unfinished(NamedTuple):
+    """A repeated call that is slow, or has gone wrong."""
+
+    call: Call
+    seconds: float
+    transfer: Transfer
+    result: Any
+    # They must outlive the transfer.
+    tensors: list[Tensor]
+
+
+class Repeats:
+    def __init__(
+        self, transport: ShmTransport, obstacles: set[object], numbers: Iterator[int], ledger: Ledger, key: str
+    ) -> None:
+        self._transport = transport
+        self._records: dict[Hashable, _Record] = {}
+        self.unfinished: list[tuple[_Record, int, Any, list[Tensor]]] = []
+        self._repeater = native.Repeater(
+            transport.link,
+            _TYPES,
+            self._records,
+            self.unfinished,
+            obstacles,
+            numbers,
+            ledger.entered,
+            key,
+            _compat.mark_written,
+        )
+        self.run = self._repeater.run
+        self.totals = self._repeater.totals
+
+    def record(
+        self, planner: object, arguments: tuple[Any, ...], timeout: object, plan: Plan[Any], seconds: float
+    ) -> None:
+        finish, request = plan.finish, plan.request
+        if request.is_message or plan.after is not None or not isinstance(finish, Finish) or finish.copies:
+            return
+        signature = self._repeater.signature_of(planner, arguments, timeout)
+        if signature is None or signature[0] in self._records:
+            return
+        key, tensors = signature
+        lengths = tuple(tensor.nbytes for tensor in tensors)
+        places = {tensor.data_ptr(): index for index, tensor in enumerate(tensors) if lengths[index]}
+        pieces = [piece for side in (request.gives, request.takes) for piece in side.values() if piece.nbytes]
+        # Of two arguments at one address, it is not known which a piece is.
+        if len(places) < sum(map(bool, lengths)) or not all(piece.data_ptr() in places for piece in pieces):
+            return
+        if len(self._records) >= _MOST_RECORDS:
+            self._records.clear()
+        outputs = set(map(id, finish.outputs))
+        result = None if finish.result is None else [it is finish.result for it in arguments].index(True)
+        self._records[key] = _Record(
+            self._transport.prepare(request, plan.call, lambda piece: places.get(piece.data_ptr(), 0)),
+            lengths,
+            tuple(index for index, tensor in enumerate(tensors) if id(tensor) in outputs),
+            result,
+            request.nbytes,
+            plan.call,
+            seconds,
+        )
+
+    def take_unfinished(self) -> Unfinished:
+        """On the thread of that call, whose source line it finds."""
+        record, number, result, tensors = self.unfinished[0]
+        call = replace(record.call, number=number, source=calling_line())
+        return Unfinished(call, record.seconds, self._transport.resume(call), result, tensors)

@@ -1,0 +1,43 @@
+/* Python's `Link`: one member's end of a segment, which runs one exchange at a time. All of it needs the GIL. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "exchange.h"
+
+enum { MOST_BUFFERS = 2 * MOST_MEMBERS + 1 };
+
+/* Behind the capsule that `Link.prepare` returns. */
+typedef struct {
+    Script script;
+    size_t members, buffer_count;
+    Piece pieces[];
+} Prepared;
+
+typedef struct {
+    PyObject_HEAD
+    Segment segment;
+    Exchange exchange;
+    /* The capsule of the exchange under way, or NULL. */
+    PyObject *prepared;
+    unsigned char *buffers[MOST_BUFFERS];
+    /* Of the last exchange. Any but DONE and PENDING is for good, save that the members may still compare their calls. */
+    Status status;
+    /* Whether a thread is inside the segment without the GIL. */
+    bool is_polled;
+    bool is_closed;
+    unsigned long generation;
+} Link;
+
+extern PyType_Spec LINK_SPEC;
+
+/* Makes the links that the process has unusable. For the child of a fork, which shares their memory. */
+void disown_links(void);
+
+const Prepared *open_prepared(const Link *link, PyObject *capsule);
+bool link_is_free(const Link *link);
+/* The link must be free, and `buffers` filled in. */
+void link_begin(Link *link, PyObject *capsule, const Prepared *prepared, uint64_t number);
+/* Releases the GIL. */
+Status link_poll(Link *link, int64_t deadline);

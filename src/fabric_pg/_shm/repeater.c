@@ -1,0 +1,163 @@
+#include "repeater.h"
+
+#include "signature.h"
+
+/* A call that takes longer goes on in Python, where the monitor sees it. */
+enum { UNSEEN_NANOSECONDS = 5 * 1000 * 1000 };
+
+/* The first fields of a record. */
+enum { SCRIPT, LENGTHS, WRITTEN, RESULT, BYTES };
+
+PyTypeObject *link_type;
+
+/* Holds nothing that could hold it, and so needs no part in the garbage collection. */
+typedef struct {
+    PyObject_HEAD
+    Link *link;
+    PyObject *types, *records, *obstacles, *numbers, *entered, *key, *mark_written;
+    /* A list, to which a call that has not ended well is appended. */
+    PyObject *unfinished;
+    unsigned long long calls, bytes;
+    int64_t nanoseconds;
+} Repeater;
+
+static PyObject *new_repeater(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *link, *types, *records, *unfinished, *obstacles, *numbers, *entered, *key, *mark_written;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OO!OO", link_type, &link, &PyTuple_Type, &types, &PyDict_Type, &records,
+                          &PyList_Type, &unfinished, &PySet_Type, &obstacles, &numbers, &PyDict_Type, &entered, &key,
+                          &mark_written))
+        return NULL;
+    if (!PyIter_Check(numbers)) return PyErr_Format(PyExc_TypeError, "`numbers` must be an iterator.");
+    Repeater *self = (Repeater *)PyType_GenericAlloc(type, 0);
+    if (self == NULL) return NULL;
+    self->link = (Link *)Py_NewRef(link);
+    self->types = Py_NewRef(types);
+    self->records = Py_NewRef(records);
+    self->unfinished = Py_NewRef(unfinished);
+    self->obstacles = Py_NewRef(obstacles);
+    self->numbers = Py_NewRef(numbers);
+    self->entered = Py_NewRef(entered);
+    self->key = Py_NewRef(key);
+    self->mark_written = Py_NewRef(mark_written);
+    return (PyObject *)self;
+}
+
+static void free_repeater(Repeater *self) {
+    PyObject *held[] = {(PyObject *)self->link, self->types,   self->records, self->unfinished,   self->obstacles,
+                        self->numbers,          self->entered, self->key,     self->mark_written, (PyObject *)Py_TYPE((PyObject *)self)};
+    PyObject_Free(self);
+    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_DECREF(held[index]);
+}
+
+static size_t size_at(PyObject *tuple, size_t index) {
+    PyObject *item = PyTuple_GetItem(tuple, (Py_ssize_t)index);
+    return item ? PyLong_AsSize_t(item) : 0;
+}
+
+/* What a signature cannot say: whether each tensor has memory, and none lies where another is written. */
+static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *written) {
+    const size_t count = (size_t)PyList_Size(signature->tensors);
+    uintptr_t starts[MOST_BUFFERS], ends[MOST_BUFFERS];
+    for (size_t index = 0; index < count; index++) {
+        starts[index] = (uintptr_t)signature->addresses[index];
+        ends[index] = starts[index] + size_at(lengths, index);
+        if (!starts[index] && ends[index]) return false;
+    }
+    for (Py_ssize_t place = 0; place < PyTuple_Size(written); place++) {
+        const size_t output = size_at(written, (size_t)place);
+        if (output >= count) return false;
+        for (size_t other = 0; other < count; other++)
+            if (other != output && starts[other] < ends[output] && starts[output] < ends[other]) return false;
+    }
+    return !PyErr_Occurred();
+}
+
+static bool mark_written(const Repeater *self, PyObject *tensors, PyObject *written) {
+    const Py_ssize_t count = PyTuple_Size(written);
+    if (count == 0) return true;
+    PyObject *outputs = PyTuple_New(count);
+    for (Py_ssize_t place = 0; outputs && place < count; place++)
+        PyTuple_SetItem(outputs, place, Py_NewRef(PyList_GetItem(tensors, (Py_ssize_t)size_at(written, (size_t)place))));
+    PyObject *none = outputs ? PyObject_CallFunctionObjArgs(self->mark_written, outputs, NULL) : NULL;
+    Py_XDECREF(outputs);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+/* Returns NULL without an exception for a call that must be planned. */
+static PyObject *repeat(Repeater *self, const Signature *signature, PyObject *record, PyObject *arguments) {
+    if (!PyTuple_Check(record) || PyTuple_Size(record) <= BYTES) return NULL;
+    Link *link = self->link;
+    PyObject *capsule = PyTuple_GetItem(record, SCRIPT), *written = PyTuple_GetItem(record, WRITTEN);
+    PyObject *place = PyTuple_GetItem(record, RESULT);
+    PyObject *result = place == Py_None ? place : PyTuple_GetItem(arguments, PyLong_AsSsize_t(place));
+    const size_t bytes = size_at(record, BYTES);
+    const Prepared *prepared = open_prepared(link, capsule);
+    if (PyErr_Occurred() || prepared->buffer_count > (size_t)PyList_Size(signature->tensors)) return NULL;
+    if (!are_apart(signature, PyTuple_GetItem(record, LENGTHS), written)) return NULL;
+    if (!mark_written(self, signature->tensors, written)) return NULL;
+
+    /* torch may have let other threads run up to here. From here to the start, none can. */
+    if (PySet_Size(self->obstacles) || !link_is_free(link)) return NULL;
+    PyObject *number = PyIter_Next(self->numbers);
+    if (number == NULL || PyDict_SetItem(self->entered, self->key, number) == -1) {
+        Py_XDECREF(number);
+        return NULL;
+    }
+    memcpy(link->buffers, signature->addresses, prepared->buffer_count * sizeof *link->buffers);
+    link_begin(link, capsule, prepared, PyLong_AsUnsignedLongLongMask(number));
+
+    const int64_t start = now();
+    const Status status = link_poll(link, start + UNSEEN_NANOSECONDS);
+    self->calls++, self->bytes += bytes, self->nanoseconds += now() - start;
+    if (status != DONE) {
+        PyObject *rest = PyTuple_Pack(4, record, number, result, signature->tensors);
+        result = rest && PyList_Append(self->unfinished, rest) == 0 ? Py_Ellipsis : NULL;
+        Py_XDECREF(rest);
+    }
+    Py_DECREF(number);
+    return Py_XNewRef(result);
+}
+
+static bool read_call(const Repeater *self, Signature *signature, PyObject *const *args, Py_ssize_t count) {
+    if (count == 3) return signature_read(signature, self->types, args[0], args[1], args[2]);
+    PyErr_SetString(PyExc_TypeError, "Give a plan, its arguments and a timeout.");
+    return false;
+}
+
+static PyObject *run(Repeater *self, PyObject *const *args, Py_ssize_t count) {
+    Signature signature;
+    PyObject *result = NULL;
+    if (read_call(self, &signature, args, count)) {
+        PyObject *record = Py_XNewRef(PyDict_GetItemWithError(self->records, signature.key));
+        if (record) result = repeat(self, &signature, record, args[1]);
+        Py_XDECREF(record);
+        signature_clear(&signature);
+    }
+    return result || PyErr_Occurred() ? result : Py_NewRef(Py_NotImplemented);
+}
+
+static PyObject *signature_of(Repeater *self, PyObject *const *args, Py_ssize_t count) {
+    Signature signature;
+    if (!read_call(self, &signature, args, count)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    PyObject *pair = PyTuple_Pack(2, signature.key, signature.tensors);
+    signature_clear(&signature);
+    return pair;
+}
+
+static PyObject *totals(Repeater *self, PyObject *Py_UNUSED(nothing)) {
+    return Py_BuildValue("KKd", self->calls, self->bytes, (double)self->nanoseconds / 1e9);
+}
+
+/* _native.pyi describes them. */
+static PyMethodDef METHODS[] = {
+    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"signature_of", (PyCFunction)(void (*)(void))signature_of, METH_FASTCALL, NULL},
+    {"totals", (PyCFunction)totals, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot SLOTS[] = {
+    {Py_tp_new, new_repeater}, {Py_tp_dealloc, free_repeater}, {Py_tp_methods, METHODS}, {0, NULL}};
+
+PyType_Spec REPEATER_SPEC = {"fabric_pg._shm._native.Repeater", sizeof(Repeater), 0, Py_TPFLAGS_DEFAULT, SLOTS};
