@@ -12,7 +12,7 @@ SHARED_MEMORY = Extension(
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     # Without contraction, every processor rounds alike.
-    extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    extra_compile_args=["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"],
     optional=True,
 )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import given, settings
@@ -16,7 +16,7 @@ MOVES = ["broadcast", "all_gather", "gather", "scatter", "all_to_all", "send"]
 REDUCTIONS = ["all_reduce", "reduce", "reduce_scatter"]
 LAYOUTS = ["contiguous", "column", "transposed", "offset", "conjugate"]
 MODES = {"grad": contextlib.nullcontext, "no_grad": torch.no_grad, "inference": torch.inference_mode}
-# Around the size up to which data rides with the check, and one that Gloo cuts into segments.
+# Around the size up to which data rides with the check, and one that the transports cut into parts.
 SHAPES = [(), (0,), (1,), (3,), (2, 0, 3), (3, 5), (2, 3, 4), (1024,), (1025,), (70, 61), (300_001,)]
 
 
@@ -135,7 +135,9 @@ def check_cases(group, cases, device="cpu"):
     for case in cases:
         try:
             with MODES[case.mode]():
-                _check_case(group, case, device)
+                # Over shared memory, the second time repeats the plan of the first.
+                for seed in (case.seed, case.seed + 2):
+                    _check_case(group, replace(case, seed=seed), device)
         except Exception as error:
             raise AssertionError(f"{case} on member {group.rank} of {group.ranks}: {error}") from error
     return len(cases)

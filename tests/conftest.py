@@ -33,6 +33,14 @@ def cluster(tmp_path):
         yield hosts
 
 
+@pytest.fixture(params=["shm", "tcp"])
+def either_transport(request, monkeypatch):
+    """What "auto" comes to on one host."""
+    if request.param == "tcp":
+        monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "TCP")
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
     before, excepthook = Resources.now(), sys.excepthook

@@ -46,7 +46,7 @@ class Resources:
         return cls(
             {thread.name for thread in threading.enumerate() if thread.name.startswith("fabric_pg")},
             {thread.id for thread in process.threads()},
-            {link for link in links if link[1].startswith(("socket:", "anon_inode:"))},
+            {link for link in links if link[1].startswith(("socket:", "anon_inode:", "/dev/shm/fabric_pg"))},
             children,
             {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         )

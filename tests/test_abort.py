@@ -13,6 +13,8 @@ from harness import FOREVER, endings_of, error_of, event, in_processes, on_ranks
 from fabric_pg import Abort, AbortedError, AbortState, AbortTorchDistributed, PeerFailedError, TorchCollective
 from fabric_pg.testing import run
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 BLOCKED_CALLS = {
     "all_reduce": lambda it: it.all_reduce(torch.ones(100_000)),
     "barrier": lambda it: it.barrier(),

@@ -4,6 +4,8 @@ from harness import on_ranks
 
 from fabric_pg import AbortTorchDistributed, GlooCollective, GroupClosedError, TorchCollective
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 ONE = torch.ones(2)
 
 

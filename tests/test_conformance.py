@@ -3,10 +3,13 @@ from conformance import check_cases, every_dtype_and_op, random_cases
 from harness import on_ranks
 
 TRANSPORTS = {
-    "default": {},
+    "shm": {"transport": "shm"},
+    "shm-unchecked": {"transport": "shm", "check": False},
+    "tcp": {"transport": "tcp"},
     "tcp-lazy": {"transport": "tcp", "lazy_init": True},
     "tcp-unchecked": {"transport": "tcp", "check": False},
-    "threads": {"threads": True},
+    "shm-threads": {"transport": "shm", "threads": True},
+    "tcp-threads": {"transport": "tcp", "threads": True},
 }
 
 
@@ -36,8 +39,8 @@ def test_the_axes_of_a_mesh_equal_one_process():
     assert counts == [[len(cases)] * 2] * 4
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (4100,)], ids=["small", "large"])
-@pytest.mark.parametrize("check", [True, False])
-def test_every_dtype_and_reduction(shape, check):
+@pytest.mark.parametrize("shape", [(2, 3), (9000,)], ids=["small", "large"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "tcp-unchecked"])
+def test_every_dtype_and_reduction(shape, transport):
     cases = every_dtype_and_op(shape)
-    assert on_ranks(lambda it: check_cases(it["world"], cases), 3, check=check) == [len(cases)] * 3
+    assert on_ranks(lambda it: check_cases(it["world"], cases), 3, **TRANSPORTS[transport]) == [len(cases)] * 3

@@ -13,6 +13,8 @@ from harness import endings_of, error_of, event, on_ranks, soon, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError, _threads
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 F32 = torch.ones(512)
 
 

@@ -12,6 +12,8 @@ from lightning.fabric.plugins.collectives import Collective
 
 from fabric_pg import GlooCollective, TorchCollective
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 SMALL_AND_LARGE = pytest.mark.parametrize("length", [1, 5000])
 
 

@@ -21,6 +21,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, _compat
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)

@@ -216,7 +216,7 @@ class TorchCollective(Operations, _attach.Attachable):
         if _CREATED in self.groups:
             raise RuntimeError(f"`{type(self).__name__}` already owns a group. Make more with `groups.create`.")
         self.groups.create(_CREATED, members or self[WORLD].ranks, backend=backend, timeout=timeout)
-        self._own_group = _CREATED
+        self._own_group, self._repeats = _CREATED, None
         return self
 
     def teardown(self) -> Self:
@@ -297,7 +297,7 @@ class TorchCollective(Operations, _attach.Attachable):
             self.setup()
 
     def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
-        self._own_group = WORLD
+        self._own_group, self._repeats = WORLD, None
         self._session = Session(self._settings, self._scope, site)
         try:
             begin(self._session)
@@ -356,7 +356,7 @@ class TorchCollective(Operations, _attach.Attachable):
 
 
 _OWN_ATTRIBUTES = (
-    "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening",
+    "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import pickle
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -66,22 +67,25 @@ def broadcast_weights(module: torch.nn.Module, group: ProcessGroup) -> None:
     dist.utils._sync_module_states(module, group, 250 << 20, src=0, params_and_buffers_to_ignore=ignored)
 
 
+# For the one place that has no time to call `is_profiling`.
+PROFILER = torch.autograd.profiler
+
+
 def is_profiling() -> bool:
-    return bool(torch.autograd.profiler._is_profiler_enabled)
+    return bool(PROFILER._is_profiler_enabled)
 
 
-def is_observed() -> bool:
-    """Whether `torch.compile` or the profiler is looking on."""
-    return _is_compiling() or _profiler._is_profiler_enabled
-
-
-_is_compiling, _profiler = torch.compiler.is_dynamo_compiling, torch.autograd.profiler
 # Lets autograd refuse a backward pass that needs these tensors' old values.
 mark_written: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
 
 
 def work_behind(future: torch.futures.Future[Any]) -> NativeWork:
     return _native._create_work_from_future(future)
+
+
+def is_amid_backward() -> bool:
+    """Whether a backward pass runs on this thread, and has not yet come to its final callbacks."""
+    return torch._C._current_autograd_node() is not None
 
 
 def run_after_backward(callback: Callable[[], None]) -> None:
@@ -278,6 +282,20 @@ def timeout_of(group: ProcessGroup) -> float | None:
         with contextlib.suppress(AttributeError, RuntimeError):
             return float(backend.options._timeout.total_seconds())
     return None
+
+
+def serve_store(listener: socket.socket, seconds: float) -> dist.TCPStore:
+    """Takes over the socket. On one of its own, torch would listen on all interfaces."""
+    host, port = listener.getsockname()[:2]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=seconds),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8.0a0",
+    )
 
 
 def default_store() -> Store:

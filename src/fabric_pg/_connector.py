@@ -1,12 +1,13 @@
 """Connects the members of a group, and disconnects them."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -33,6 +34,7 @@ from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import calling_line
+from fabric_pg._ops.repeats import Repeats
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site, has_nccl
 from fabric_pg._threads import Deadline, Task, all_at_once
@@ -41,7 +43,7 @@ from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl import NcclTransport
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import LocalTransport, MissingTransport
-from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, unique_name
+from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, common_name, unique_name
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 from fabric_pg._transports.shm import ShmTransport
 
@@ -87,6 +89,7 @@ class Connector:
         self._devices: list[GlooDevice] = []
         self._idle_stores: list[Store] = []
         self._channels: list[Channel] = []
+        self._for_ddp: dict[str, Channel | None] = {}
         self._lock = threading.Lock()
 
     def open(
@@ -124,11 +127,31 @@ class Connector:
         if isinstance(transport, ShmTransport):
             channel.transport_name = SHM
             # Each call in an adopted group must first see whether that is still there.
-            channel.repeats = None if channel.is_adopted else channel.host.repeats
+            if not channel.is_adopted:
+                channel.repeats = Repeats(job, members, key, channel.tally, transport, channel.host.numbers)
         if backend == "nccl" and members.size > 1:
             channel.gpu = GpuCalls(channel.host, NcclTransport(public.get), self._check)
         self._channels.append(channel)
         return channel
+
+    def open_for_ddp(self, group: ProcessGroup) -> Channel | None:
+        """Shared memory for its gradients, if its members have any. They all call this.
+
+        Not that of the named group: ranks may differ in how buckets fall between the user's calls.
+        """
+        job, ranks = self.job, tuple(dist.get_process_group_ranks(group))
+        if (known := common_name(group)) not in self._for_ddp and job.roster.are_on_one_machine(ranks):
+            members = Members.seen_by(job.rank, WORLD if group is dist.group.WORLD else group.group_desc, ranks)
+            key, timeout = self._next_key("", ranks), _compat.timeout_of(group) or self.site.timeout
+            with self._opening(members, key, Call("DDP's set-up"), timeout) as wait:
+                wishes = meet(job, wait, Wish.of(self._settings.network))
+                transport = self._share_memory(members, wait, wishes, MissingTransport())
+            self._for_ddp[known] = None
+            if transport is not None:
+                host, public = HostCalls(job, members, key, transport, True), BorrowedGroup(group, members.name)
+                self._for_ddp[known] = channel = Channel(job, members, key, timeout, SHM, "gloo", host, None, public)
+                self._channels.append(channel)
+        return self._for_ddp.get(known)
 
     def channels(self) -> list[Channel]:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
@@ -148,7 +171,7 @@ class Connector:
     def stop_calls(self, channels: Sequence[Channel], patient: bool) -> Deadline:
         """See the calls under way to their end. Returns the deadline for the rest of the closing."""
         for channel in channels:
-            channel.is_closed = True
+            channel.stop_calls()
         for channel in channels:
             if patient and channel.gpu is not None:
                 channel.gpu.await_returned_calls()
@@ -188,25 +211,29 @@ class Connector:
     ) -> Transport:
         job = self.job
         verb = "adopt" if isinstance(public, BorrowedGroup) else "create"
-        call = Call(verb, (repr(members.name), str(list(members.ranks))), number=0, source=calling_line())
-        wait = Wait(members.name, key, call, members.ranks, timeout)
-        job.ledger.begin(wait)
+        with self._opening(members, key, Call(verb, (repr(members.name), str(list(members.ranks)))), timeout) as wait:
+            note = [f"{verb} on {backend}", Wish.of(self._settings.network)]
+            notes = meet(job, wait, note, lambda: self._look_for_dead_end(wait))
+            if len(set((texts := {rank: it[0] for rank, it in notes.items()}).values())) > 1:
+                title = f"ranks disagree on how to open group {members.name!r}"
+                advice = "Every member must make the same call, with the same `backend`."
+                job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=members.name, op=verb))
+            wait.timeout = wait.waited + max(timeout, CONNECT_SECONDS)
+            host = connect_natively(job, lambda: self._new_transport(members, key, timeout))
+            connect_natively(job, public.get)
+            if isinstance(host, MissingTransport):
+                return host
+            return self._share_memory(members, wait, {rank: it[1] for rank, it in notes.items()}, host) or host
+
+    @contextlib.contextmanager
+    def _opening(self, members: Members, key: str, call: Call, timeout: float) -> Iterator[Wait]:
+        wait = Wait(members.name, key, replace(call, number=0, source=calling_line()), members.ranks, timeout)
+        self.job.ledger.begin(wait)
         try:
-            with failing_the_job(job, wait):
-                note = [f"{verb} on {backend}", Wish.of(self._settings.network)]
-                notes = meet(job, wait, note, lambda: self._look_for_dead_end(wait))
-                if len(set((texts := {rank: it[0] for rank, it in notes.items()}).values())) > 1:
-                    title = f"ranks disagree on how to open group {members.name!r}"
-                    advice = "Every member must make the same call, with the same `backend`."
-                    job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=members.name, op=verb))
-                wait.timeout = wait.waited + max(timeout, CONNECT_SECONDS)
-                host = connect_natively(job, lambda: self._new_transport(members, key, timeout))
-                connect_natively(job, public.get)
-                if isinstance(host, MissingTransport):
-                    return host
-                return self._share_memory(members, wait, {rank: it[1] for rank, it in notes.items()}, host) or host
+            with failing_the_job(self.job, wait):
+                yield wait
         finally:
-            job.ledger.end(wait)
+            self.job.ledger.end(wait)
 
     def _share_memory(
         self, members: Members, wait: Wait, notes: dict[int, Any], messages: Transport

@@ -8,15 +8,17 @@ import torch.distributed as dist
 from lightning.fabric.plugins.collectives import Collective
 from lightning.fabric.utilities.types import CollectibleGroup
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
 from fabric_pg import _compat
 from fabric_pg._arguments import Duration
 from fabric_pg._by_value import ByValue
-from fabric_pg._compat import is_observed, not_compiled
+from fabric_pg._compat import PROFILER, not_compiled
 from fabric_pg._ops import in_place, objects
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import as_reduction
+from fabric_pg._ops.repeats import Repeats
 from fabric_pg._ops.work import Work, finished
 from fabric_pg._transports.c10d import REDUCE_OPS
 from fabric_pg._transports.protocol import Call
@@ -39,13 +41,22 @@ class Operations(ByValue, Collective):
     returns a `Work` at once. These calls record no gradient; those of `ByValue` do.
     """
 
+    # Of the group of the last call. They refuse to run once it has closed or failed.
+    _repeats: Repeats | None = None
+
     def _run(
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
-        if not (async_op or is_observed()):
-            result: T = self._channel().repeat(plan, arguments, timeout)
-            if result is not NotImplemented:
-                return result
+        # Each call of a Python function here would add a tenth to the time of a small exchange.
+        if not (
+            is_dynamo_compiling() or (repeats := self._repeats) is None or async_op or PROFILER._is_profiler_enabled
+        ):
+            try:
+                if (result := repeats.run(plan, arguments, timeout)) is not NotImplemented:
+                    return repeats.finish() if result is ... else result  # type: ignore[no-any-return]
+            except BaseException as error:
+                repeats.note_interruption(error)
+                raise
         return self._plan_and_run(plan, arguments, timeout, async_op)
 
     @not_compiled
@@ -53,6 +64,7 @@ class Operations(ByValue, Collective):
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
         channel = self._channel()
+        self._repeats = channel.repeats
         is_message = plan in (in_place.send, in_place.recv)
         if async_op:
             return channel.start(lambda: plan(channel, *arguments), timeout, is_message)
@@ -380,7 +392,7 @@ class Operations(ByValue, Collective):
         self, device_ids: list[int] | None = None, *, timeout: Timeout = None, async_op: bool = False
     ) -> Work[None] | None:
         """Wait for all members. On a non-member it does nothing. `device_ids` is not needed."""
-        if (channel := self._channel()).members.index < 0:
+        if self._repeats is None and (channel := self._channel()).members.index < 0:
             return finished(channel.job) if async_op else None
         return self._run(in_place.barrier, (), timeout, async_op)
 

@@ -162,6 +162,9 @@ class Session:
     def channel(self, name: str = WORLD) -> Channel:
         return self._scope.channel(name)
 
+    def channel_for_ddp(self, group: ProcessGroup) -> Channel | None:
+        return self._scope.connector.open_for_ddp(group)
+
     def _get_device_mesh(self) -> DeviceMesh:
         sizes = _mesh.solve(self.settings.mesh, self.site.size)
         if not sizes:
@@ -250,6 +253,7 @@ class Session:
     def _leave(self, deadline: Deadline, last_words: str, is_done: bool, exiting: bool) -> None:
         job = self.job
         job.end()
+        job.ledger.obstruct_all()
         has_failed = job.failure is not None
         if self._exit_hook is not None:
             self._exit_hook.cancel()

@@ -4,8 +4,9 @@ import argparse
 import importlib.metadata
 import math
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _DOCTOR = """\
 Show this host's versions, backends, transports, interfaces and variables, and each problem with its cure.
@@ -16,13 +17,18 @@ examples:
   fabric-pg doctor --main-address node01
   torchrun --nnodes 2 --nproc-per-node 8 --node-rank 0 --master-addr node01 -m fabric_pg doctor
   srun fabric-pg doctor --json"""
+_BENCH = """\
+Time each collective on this host, in turns with raw Gloo and, if mpi4py is installed, with MPI.
+It starts its own ranks. A size is that of one tensor, also where a call takes one for each rank."""
+_OPS = "barrier broadcast all_reduce reduce all_gather gather scatter reduce_scatter all_to_all"
+_TRANSPORTS = "auto, shm, tcp, tcp_tls, uv or ibverbs"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    from fabric_pg._cli import doctor
+    from fabric_pg._cli import bench, doctor
 
-    return doctor.run(options)
+    return bench.run(options) if options.command == "bench" else doctor.run(options)
 
 
 def answer_early() -> None:
@@ -46,7 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fabric-pg", description="Tools for jobs that use fabric_pg.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version_of('fabric-pg')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    doctor = commands.add_parser(
+    _add_doctor(commands.add_parser)
+    _add_bench(commands.add_parser)
+    return parser
+
+
+def _add_doctor(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    doctor = add_command(
         "doctor",
         help="explain this host, or under a launcher the whole cluster",
         description=_DOCTOR,
@@ -61,11 +73,49 @@ def _parser() -> argparse.ArgumentParser:
         "--timeout", type=_seconds, default=60.0, metavar="SECONDS", help="how long to wait for all ranks (default: 60)"
     )
     gloo = doctor.add_argument_group("as in GlooCollective")
-    gloo.add_argument("--transport", default="auto", help="auto, tcp, tcp_tls, uv or ibverbs")
+    gloo.add_argument("--transport", default="auto", help=_TRANSPORTS)
     where = gloo.add_mutually_exclusive_group()
     where.add_argument("--interface", help="a name, several, or a pattern such as ^docker,lo")
     where.add_argument("--hostname", help="a name or an address of this host")
-    return parser
+
+
+def _add_bench(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    bench = add_command("bench", help="time the collectives beside Gloo and MPI", description=_BENCH)
+    bench.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+    bench.add_argument("--ranks", type=_at_least(2), default=2, metavar="N", help="default: 2")
+    bench.add_argument(
+        "--ops", nargs="+", choices=_OPS.split(), default=_OPS.split(), metavar="OP", help=f"default: {_OPS}"
+    )
+    sizes = "4 4K 64K 1M 16M 64M"
+    bench.add_argument(
+        "--sizes",
+        nargs="+",
+        type=_size,
+        default=[*map(_size, sizes.split())],
+        metavar="BYTES",
+        help=f"default: {sizes}",
+    )
+    bench.add_argument(
+        "--rounds", type=_at_least(1), default=15, metavar="N", help="turns for each median (default: 15)"
+    )
+    bench.add_argument("--transport", default="auto", help=_TRANSPORTS)
+    bench.add_argument("--no-mpi", action="store_true", help="leave out MPI even if mpi4py is installed")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if text.isdecimal() and int(text) >= lowest:
+            return int(text)
+        raise argparse.ArgumentTypeError(f"must be a whole number from {lowest} up, not {text!r}")
+
+    return parse
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+) ?([KMG]?)(?:I?B)?", text.upper())
+    if match and (size := int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]) and size % 4 == 0:
+        return size
+    raise argparse.ArgumentTypeError(f"must be a multiple of 4 bytes, such as 4, 64K or 16M, not {text!r}")
 
 
 def _seconds(text: str) -> float:

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from fabric_pg import _attach
 from fabric_pg._cli import version_of
 from fabric_pg._cli.findings import Findings, Host, Problem
-from fabric_pg._network import interfaces, transports
+from fabric_pg._network import interfaces, shared_memory, transports
 from fabric_pg._network.interfaces import Pattern
 from fabric_pg._network.offers import INTERFACE_VARIABLE, Offer
 from fabric_pg._network.routes import Sighting
+from fabric_pg._shm import WHY_MISSING
 from fabric_pg._site import has_nccl
 from fabric_pg._threads import Task
 
@@ -28,7 +29,7 @@ def examine(main_address: str | None) -> Findings:
         name=socket.gethostname(),
         versions={"python": platform.python_version(), "torch": str(torch.__version__), **packages},
         backends={"gloo": dist.is_gloo_available(), "nccl": has_nccl()},
-        transports={name: transports.is_built(name) for name in transports.KINDS},
+        transports={name: transports.is_built(name) for name in transports.NAMES},
         interfaces=interfaces.find_all(),
         variables={
             name: os.environ[name] for name in sorted(os.environ) if name.startswith(_PREFIXES) or name in _NAMES
@@ -99,6 +100,8 @@ def _find_problems(host: Host) -> list[Problem]:
 
 def _take_notes(host: Host) -> list[str]:
     notes = []
+    if reason := WHY_MISSING or shared_memory.try_folder():
+        notes.append(f"Ranks on this host will use Gloo, which is far slower than shared memory, because {reason}.")
     gloo = Pattern.parse(os.environ.get(INTERFACE_VARIABLE, ""))
     if gloo.names and (gloo.is_exact or not gloo.is_list_of(host.interfaces)):
         notes.append(f"{INTERFACE_VARIABLE} is a pattern. Programs without fabric_pg take only whole names.")

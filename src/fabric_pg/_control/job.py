@@ -166,6 +166,7 @@ class Job:
         with self._lock:
             if self.failure is not None or self._abort is None:
                 return
+            self.ledger.obstruct_all()
             abort, self.failure = self._abort, cause
             if self.line is not None:
                 self.line.submit_last(lambda board: board.beat(FAILED))

@@ -81,6 +81,15 @@ class Ledger:
         # By key, the last call entered in each open group. Opening the group is call 0.
         self.entered: dict[str, int] = {}
         self._waits: dict[Wait, None] = {}
+        self._obstacles: dict[str, set[object]] = {}
+
+    def obstacles(self, key: str) -> set[object]:
+        """Why a group's next call cannot begin at once and unseen, such as an earlier call that has not ended."""
+        return self._obstacles.setdefault(key, set())
+
+    def obstruct_all(self) -> None:
+        for obstacles in list(self._obstacles.values()):
+            obstacles.add("over")
 
     def begin(self, wait: Wait) -> None:
         self._waits[wait] = None
@@ -92,6 +101,7 @@ class Ledger:
 
     def forget_group(self, key: str) -> None:
         self.entered.pop(key, None)
+        self._obstacles.pop(key, None)
 
     def is_pending(self, wait: Wait) -> bool:
         # Asking the GPU needlessly could spoil the capture of a CUDA graph.

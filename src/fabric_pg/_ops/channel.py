@@ -72,19 +72,6 @@ class Channel:
         """Validate a call, make it, and wait for it."""
         return self._see_through(*self._admit(prepare, timeout, is_message), host_waits=timeout is not None)
 
-    def repeat(self, planner: object, arguments: tuple[Any, ...], timeout: Duration | None) -> Any:
-        """Make a call like one that `run_and_remember` has made. Otherwise, return `NotImplemented`."""
-        if (repeats := self.repeats) is None or self.is_closed or self.job.failure is not None:
-            return NotImplemented
-        try:
-            result = repeats.run(planner, arguments, timeout)
-            return self._finish_repeat() if result is ... else result
-        except BaseException as error:
-            # Ctrl+C can come between the two lines, and leave a call halfway.
-            if repeats.unfinished:
-                self.job.fail_with(error)
-            raise
-
     def run_and_remember(
         self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None, is_message: bool
     ) -> T:
@@ -117,6 +104,10 @@ class Channel:
             self.host.skip_number()
             raise
 
+    def stop_calls(self) -> None:
+        self.is_closed = True
+        self.job.ledger.obstacles(self.key).add("closed")
+
     def close_transports(self, seconds: float) -> None:
         if self.gpu is not None:
             self.gpu.close()
@@ -129,11 +120,6 @@ class Channel:
             if self.gpu is not None and plan.device != CPU:
                 return self.gpu.start(plan, seconds, async_op=False, host_waits=host_waits).wait()
             return self.host.run(plan, seconds)
-
-    def _finish_repeat(self) -> Any:
-        assert self.host is not None
-        with Waiting(self.job, self.tally, self.members.name, "repeat"):
-            return self.host.finish_repeat()
 
     def _admit(
         self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool

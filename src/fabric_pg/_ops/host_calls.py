@@ -1,7 +1,7 @@
 """Runs one group's plans on its host transport, in the order in which they were made."""
 
 import itertools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fabric_pg._compat import inference_mode
 from fabric_pg._control.job import Job
@@ -10,11 +10,9 @@ from fabric_pg._control.waiting import await_transfer, confirm_skip, failing_the
 from fabric_pg._ops.lane import Lane
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan
-from fabric_pg._ops.repeats import Repeats
 from fabric_pg._ops.work import HostWork, Work
 from fabric_pg._threads import Outcome
 from fabric_pg._transports.protocol import Transfer, Transport
-from fabric_pg._transports.shm import ShmTransport
 
 T = TypeVar("T")
 
@@ -26,17 +24,13 @@ class HostCalls:
         self._members = members
         self._key = key
         self._is_checked = is_checked
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
         self._skipped: list[int] = []
         self._lane = Lane()
-        # The planned calls that have not ended, and the skips to confirm. No repeated call may pass them.
-        self._obstacles: set[object] = set()
-        self.repeats: Repeats | None = None
-        if isinstance(transport, ShmTransport):
-            self.repeats = Repeats(transport, self._obstacles, self._numbers, job.ledger, key)
+        self._obstacles = job.ledger.obstacles(key)
 
     def next_number(self) -> int:
-        return next(self._numbers)
+        return next(self.numbers)
 
     def skip_number(self) -> None:
         number = self.next_number()
@@ -88,20 +82,6 @@ class HostCalls:
             turn = Outcome(lambda: self._complete(plan, wait, []))
             turn.run()
             return HostWork(self.job, wait, turn)
-
-    def finish_repeat(self) -> Any:
-        """Wait for the repeated call that is unfinished, as for any other."""
-        assert self.repeats is not None
-        members, rest = self._members, self.repeats.take_unfinished()
-        wait = Wait(members.name, self._key, rest.call, members.ranks, rest.seconds)
-        try:
-            with failing_the_job(self.job, wait, members.ranks):
-                self.repeats.unfinished.clear()
-                self.job.ledger.begin(wait)
-                await_transfer(self.job, rest.transfer)
-        finally:
-            self.job.ledger.end(wait)
-        return rest.result
 
     def close(self, seconds: float) -> None:
         self._lane.join(seconds)

@@ -13,11 +13,15 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from fabric_pg import _compat
-from fabric_pg._control.ledger import Ledger
+from fabric_pg._control.job import Job
+from fabric_pg._control.ledger import Wait
+from fabric_pg._control.waiting import await_transfer, failing_the_job
 from fabric_pg._ops.buffers import Finish
+from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan, calling_line
+from fabric_pg._ops.tally import Tally, Waiting
 from fabric_pg._shm import native
-from fabric_pg._transports.protocol import Call, Transfer
+from fabric_pg._transports.protocol import Call
 from fabric_pg._transports.shm import ShmTransport
 
 _MOST_RECORDS = 1024
@@ -38,32 +42,28 @@ class _Record(NamedTuple):
     seconds: float
 
 
-class Unfinished(NamedTuple):
-    """A repeated call that is slow, or has gone wrong."""
-
-    call: Call
-    seconds: float
-    transfer: Transfer
-    result: Any
-    # They must outlive the transfer.
-    tensors: list[Tensor]
-
-
 class Repeats:
+    """`run` takes a planner, its arguments and a timeout. If it returns `...`, `finish` gives the result."""
+
     def __init__(
-        self, transport: ShmTransport, obstacles: set[object], numbers: Iterator[int], ledger: Ledger, key: str
+        self, job: Job, members: Members, key: str, tally: Tally, transport: ShmTransport, numbers: Iterator[int]
     ) -> None:
+        self._job = job
+        self._members = members
+        self._key = key
+        self._tally = tally
         self._transport = transport
         self._records: dict[Hashable, _Record] = {}
-        self.unfinished: list[tuple[_Record, int, Any, list[Tensor]]] = []
+        # The tensors are there to outlive the transfer.
+        self._unfinished: list[tuple[_Record, int, Any, tuple[Tensor, ...]]] = []
         self._repeater = native.Repeater(
             transport.link,
             _TYPES,
             self._records,
-            self.unfinished,
-            obstacles,
+            self._unfinished,
+            job.ledger.obstacles(key),
             numbers,
-            ledger.entered,
+            job.ledger.entered,
             key,
             _compat.mark_written,
         )
@@ -77,7 +77,7 @@ class Repeats:
         if request.is_message or plan.after is not None or not isinstance(finish, Finish) or finish.copies:
             return
         signature = self._repeater.signature_of(planner, arguments, timeout)
-        if signature is None or signature[0] in self._records:
+        if signature is None or signature[0] in self._records or any(map(Tensor.is_complex, signature[1])):
             return
         key, tensors = signature
         lengths = tuple(tensor.nbytes for tensor in tensors)
@@ -100,8 +100,21 @@ class Repeats:
             seconds,
         )
 
-    def take_unfinished(self) -> Unfinished:
-        """On the thread of that call, whose source line it finds."""
-        record, number, result, tensors = self.unfinished[0]
+    def finish(self) -> Any:
+        """Wait for a call that is slow or has gone wrong, as for any other. On its thread, to find its source line."""
+        job, members, (record, number, result, _) = self._job, self._members, self._unfinished[0]
         call = replace(record.call, number=number, source=calling_line())
-        return Unfinished(call, record.seconds, self._transport.resume(call), result, tensors)
+        wait = Wait(members.name, self._key, call, members.ranks, record.seconds)
+        try:
+            with Waiting(job, self._tally, members.name, call.op), failing_the_job(job, wait, members.ranks):
+                self._unfinished.clear()
+                job.ledger.begin(wait)
+                await_transfer(job, self._transport.resume(call))
+        finally:
+            job.ledger.end(wait)
+        return result
+
+    def note_interruption(self, error: BaseException) -> None:
+        """Ctrl+C can come between `run` and `finish`, and leave a call halfway."""
+        if self._unfinished:
+            self._job.fail_with(error)

@@ -53,7 +53,7 @@ class Repeater:
     ) -> Repeater: ...
     def signature_of(
         self, plan: object, arguments: tuple[Any, ...], timeout: object, /
-    ) -> tuple[Hashable, list[Tensor]] | None:
+    ) -> tuple[Hashable, tuple[Tensor, ...]] | None:
         """The key of the call's record and its tensors, unless it cannot have a record."""
     def run(self, plan: object, arguments: tuple[Any, ...], timeout: object, /) -> Any:
         """The result; `NotImplemented` if nothing was done; or `...` if the call is in `unfinished`."""

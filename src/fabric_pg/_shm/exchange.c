@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "copies.h"
+
 enum {
     /* The slot holds a part of one piece, which all takers read. */
     ONE_FOR_ALL = 1,
@@ -13,7 +15,10 @@ enum {
 };
 
 /* From here, the less folding that each member does is worth one more step. */
-enum { SHARED_OUT_BYTES = 32 << 10, LINE = 64 };
+enum { SHARED_OUT_BYTES = 32 << 10 };
+/* A piece of this size will not be found in the cache anyway. */
+enum { UNCACHED_BYTES = 8 << 20 };
+enum { LINE = 64 };
 
 static size_t stripe_of(size_t size) { return SLOT_BYTES / size / LINE * LINE; }
 
@@ -104,6 +109,13 @@ static void copy_in(Span target, const unsigned char *source) {
     if (target.length) memcpy(target.start, source, target.length);
 }
 
+static void deliver(Piece whole, Span target, const unsigned char *source) {
+    if (target.length && whole.length >= UNCACHED_BYTES)
+        copy_past_cache(target.start, source, target.length);
+    else
+        copy_in(target, source);
+}
+
 static void fill_slot(const Exchange *exchange, Segment *segment) {
     const Script *script = exchange->script;
     const size_t round = exchange->round, stripe = stripe_of(segment->size);
@@ -171,7 +183,7 @@ static void take_pieces(const Exchange *exchange, const Segment *segment) {
     for (size_t member = 0, width; member < segment->size; member++) {
         if (member == segment->rank) continue;
         const unsigned char *part = find_part(exchange, segment, member, &width);
-        copy_in(window(exchange, script->takes[member], exchange->round * width, width), part);
+        deliver(script->takes[member], window(exchange, script->takes[member], exchange->round * width, width), part);
     }
 }
 
@@ -191,7 +203,7 @@ static void keep_own_piece(const Exchange *exchange, size_t rank) {
     const Piece give = exchange->script->gives[rank], take = exchange->script->takes[rank];
     const size_t width = divide_up(take.length, exchange->rounds), start = exchange->round * width;
     const Span target = window(exchange, take, start, width), source = window(exchange, give, start, width);
-    if (target.start != source.start) copy_in(target, source.start);
+    if (target.start != source.start) deliver(take, target, source.start);
 }
 
 Status exchange_advance(Exchange *exchange, Segment *segment, int64_t deadline) {

@@ -1,5 +1,4 @@
 #include "repeater.h"
-#include "signature.h"
 
 #include <pthread.h>
 
@@ -11,7 +10,7 @@ static bool fill(PyObject *module) {
     /* Both live as long as the process. */
     PyObject *link = PyType_FromSpec(&LINK_SPEC), *repeater = link ? PyType_FromSpec(&REPEATER_SPEC) : NULL;
     link_type = (PyTypeObject *)link;
-    return repeater && signature_set_up() && PyModule_AddObjectRef(module, "Link", link) == 0 &&
+    return repeater && PyModule_AddObjectRef(module, "Link", link) == 0 &&
            PyModule_AddObjectRef(module, "Repeater", repeater) == 0 && ADD_CONSTANT(module, MOST_MEMBERS) &&
            ADD_CONSTANT(module, REGION_BYTES) && ADD_CONSTANT(module, DONE) && ADD_CONSTANT(module, PENDING) &&
            ADD_CONSTANT(module, DISAGREED) && ADD_CONSTANT(module, PEER_GONE) && ADD_CONSTANT(module, CORRUPT);

@@ -14,12 +14,19 @@ PyTypeObject *link_type;
 typedef struct {
     PyObject_HEAD
     Link *link;
-    PyObject *types, *records, *obstacles, *numbers, *entered, *key, *mark_written;
-    /* A list, to which a call that has not ended well is appended. */
-    PyObject *unfinished;
+    Vocabulary vocabulary;
+    PyObject *records, *unfinished, *obstacles, *numbers, *entered, *key, *mark_written;
     unsigned long long calls, bytes;
     int64_t nanoseconds;
 } Repeater;
+
+static void free_repeater(Repeater *self) {
+    PyObject *held[] = {self->records, self->unfinished,   self->obstacles,        self->numbers, self->entered,
+                        self->key,     self->mark_written, (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
+    vocabulary_clear(&self->vocabulary);
+    PyObject_Free(self);
+    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_DECREF(held[index]);
+}
 
 static PyObject *new_repeater(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *link, *types, *records, *unfinished, *obstacles, *numbers, *entered, *key, *mark_written;
@@ -31,7 +38,6 @@ static PyObject *new_repeater(PyTypeObject *type, PyObject *args, PyObject *Py_U
     Repeater *self = (Repeater *)PyType_GenericAlloc(type, 0);
     if (self == NULL) return NULL;
     self->link = (Link *)Py_NewRef(link);
-    self->types = Py_NewRef(types);
     self->records = Py_NewRef(records);
     self->unfinished = Py_NewRef(unfinished);
     self->obstacles = Py_NewRef(obstacles);
@@ -39,14 +45,8 @@ static PyObject *new_repeater(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->entered = Py_NewRef(entered);
     self->key = Py_NewRef(key);
     self->mark_written = Py_NewRef(mark_written);
+    if (!vocabulary_fill(&self->vocabulary, types)) Py_CLEAR(self);
     return (PyObject *)self;
-}
-
-static void free_repeater(Repeater *self) {
-    PyObject *held[] = {(PyObject *)self->link, self->types,   self->records, self->unfinished,   self->obstacles,
-                        self->numbers,          self->entered, self->key,     self->mark_written, (PyObject *)Py_TYPE((PyObject *)self)};
-    PyObject_Free(self);
-    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_DECREF(held[index]);
 }
 
 static size_t size_at(PyObject *tuple, size_t index) {
@@ -56,7 +56,7 @@ static size_t size_at(PyObject *tuple, size_t index) {
 
 /* What a signature cannot say: whether each tensor has memory, and none lies where another is written. */
 static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *written) {
-    const size_t count = (size_t)PyList_Size(signature->tensors);
+    const size_t count = signature->count;
     uintptr_t starts[MOST_BUFFERS], ends[MOST_BUFFERS];
     for (size_t index = 0; index < count; index++) {
         starts[index] = (uintptr_t)signature->addresses[index];
@@ -72,12 +72,12 @@ static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *w
     return !PyErr_Occurred();
 }
 
-static bool mark_written(const Repeater *self, PyObject *tensors, PyObject *written) {
+static bool mark_written(const Repeater *self, const Signature *signature, PyObject *written) {
     const Py_ssize_t count = PyTuple_Size(written);
     if (count == 0) return true;
     PyObject *outputs = PyTuple_New(count);
     for (Py_ssize_t place = 0; outputs && place < count; place++)
-        PyTuple_SetItem(outputs, place, Py_NewRef(PyList_GetItem(tensors, (Py_ssize_t)size_at(written, (size_t)place))));
+        PyTuple_SetItem(outputs, place, Py_NewRef(signature->tensors[size_at(written, (size_t)place)]));
     PyObject *none = outputs ? PyObject_CallFunctionObjArgs(self->mark_written, outputs, NULL) : NULL;
     Py_XDECREF(outputs);
     Py_XDECREF(none);
@@ -93,9 +93,9 @@ static PyObject *repeat(Repeater *self, const Signature *signature, PyObject *re
     PyObject *result = place == Py_None ? place : PyTuple_GetItem(arguments, PyLong_AsSsize_t(place));
     const size_t bytes = size_at(record, BYTES);
     const Prepared *prepared = open_prepared(link, capsule);
-    if (PyErr_Occurred() || prepared->buffer_count > (size_t)PyList_Size(signature->tensors)) return NULL;
+    if (PyErr_Occurred() || prepared->buffer_count > signature->count) return NULL;
     if (!are_apart(signature, PyTuple_GetItem(record, LENGTHS), written)) return NULL;
-    if (!mark_written(self, signature->tensors, written)) return NULL;
+    if (!mark_written(self, signature, written)) return NULL;
 
     /* torch may have let other threads run up to here. From here to the start, none can. */
     if (PySet_Size(self->obstacles) || !link_is_free(link)) return NULL;
@@ -111,7 +111,7 @@ static PyObject *repeat(Repeater *self, const Signature *signature, PyObject *re
     const Status status = link_poll(link, start + UNSEEN_NANOSECONDS);
     self->calls++, self->bytes += bytes, self->nanoseconds += now() - start;
     if (status != DONE) {
-        PyObject *rest = PyTuple_Pack(4, record, number, result, signature->tensors);
+        PyObject *rest = Py_BuildValue("OOON", record, number, result, signature_tensors(signature));
         result = rest && PyList_Append(self->unfinished, rest) == 0 ? Py_Ellipsis : NULL;
         Py_XDECREF(rest);
     }
@@ -120,8 +120,8 @@ static PyObject *repeat(Repeater *self, const Signature *signature, PyObject *re
 }
 
 static bool read_call(const Repeater *self, Signature *signature, PyObject *const *args, Py_ssize_t count) {
-    if (count == 3) return signature_read(signature, self->types, args[0], args[1], args[2]);
-    PyErr_SetString(PyExc_TypeError, "Give a plan, its arguments and a timeout.");
+    if (count == 3) return signature_read(signature, &self->vocabulary, args);
+    PyErr_SetString(PyExc_TypeError, "Give a planner, its arguments and a timeout.");
     return false;
 }
 
@@ -140,7 +140,7 @@ static PyObject *run(Repeater *self, PyObject *const *args, Py_ssize_t count) {
 static PyObject *signature_of(Repeater *self, PyObject *const *args, Py_ssize_t count) {
     Signature signature;
     if (!read_call(self, &signature, args, count)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    PyObject *pair = PyTuple_Pack(2, signature.key, signature.tensors);
+    PyObject *pair = Py_BuildValue("ON", signature.key, signature_tensors(&signature));
     signature_clear(&signature);
     return pair;
 }

@@ -1,29 +1,46 @@
 #include "signature.h"
 
-enum { IS_CPU, REQUIRES_GRAD, IS_CONTIGUOUS, IS_NEG, IS_CONJ, DTYPE, SHAPE, DATA_PTR, NAME_COUNT };
+static const char *const FIELDS[] = {"is_cpu", "requires_grad", "dtype", "shape"};
+static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr"};
 
-static const char *const TEXTS[] = {
-    "is_cpu", "requires_grad", "is_contiguous", "is_neg", "is_conj", "dtype", "shape", "data_ptr",
-};
-static PyObject *names[NAME_COUNT];
-
-bool signature_set_up(void) {
-    for (int name = 0; name < NAME_COUNT; name++)
-        if ((names[name] = PyUnicode_InternFromString(TEXTS[name])) == NULL) return false;
+bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
+    vocabulary->types = Py_NewRef(types);
+    PyObject *tensor = vocabulary->tensor_type = PyTuple_GetItem(types, 0);
+    if (tensor == NULL) return false;
+    for (int index = 0; index < METHOD_COUNT; index++)
+        if ((vocabulary->methods[index] = PyObject_GetAttrString(tensor, METHODS[index])) == NULL) return false;
+    for (int index = 0; index < FIELD_COUNT; index++) {
+        PyObject *field = vocabulary->fields[index] = PyObject_GetAttrString(tensor, FIELDS[index]);
+        if (field == NULL) return false;
+        if ((vocabulary->getters[index] = (descrgetfunc)PyType_GetSlot(Py_TYPE(field), Py_tp_descr_get)) == NULL) {
+            PyErr_Format(PyExc_TypeError, "A tensor's `%s` is no property.", FIELDS[index]);
+            return false;
+        }
+    }
     return true;
+}
+
+void vocabulary_clear(Vocabulary *vocabulary) {
+    Py_CLEAR(vocabulary->types);
+    for (int index = 0; index < METHOD_COUNT; index++) Py_CLEAR(vocabulary->methods[index]);
+    for (int index = 0; index < FIELD_COUNT; index++) Py_CLEAR(vocabulary->fields[index]);
 }
 
 typedef struct {
     Signature *signature;
-    PyObject *types;
-    size_t tensors, parts;
+    const Vocabulary *vocabulary;
+    size_t parts;
     /* Owned. Two for each tensor, and for each of the few other arguments. */
     PyObject *key[2 * MOST_BUFFERS + 32];
 } Reader;
 
-static PyObject *field(PyObject *tensor, int name) { return PyObject_GetAttr(tensor, names[name]); }
+static PyObject *field(const Vocabulary *vocabulary, PyObject *tensor, int name) {
+    return vocabulary->getters[name](vocabulary->fields[name], tensor, vocabulary->tensor_type);
+}
 
-static PyObject *call(PyObject *tensor, int name) { return PyObject_CallMethodObjArgs(tensor, names[name], NULL); }
+static PyObject *ask(const Vocabulary *vocabulary, PyObject *tensor, int name) {
+    return PyObject_CallFunctionObjArgs(vocabulary->methods[name], tensor, NULL);
+}
 
 /* Takes the reference. */
 static bool is(PyObject *answer, PyObject *expected) {
@@ -43,47 +60,49 @@ static bool add(Reader *reader, PyObject *part) {
 
 /* Of the odd tensors that pass the questions, a nested one has no shape, and the others have no address. */
 static bool read_tensor(Reader *reader, PyObject *tensor) {
-    const bool is_plain = (PyObject *)Py_TYPE(tensor) == PyTuple_GetItem(reader->types, 0) &&
-                          is(field(tensor, IS_CPU), Py_True) && is(field(tensor, REQUIRES_GRAD), Py_False) &&
-                          is(call(tensor, IS_CONTIGUOUS), Py_True) && is(call(tensor, IS_NEG), Py_False) &&
-                          is(call(tensor, IS_CONJ), Py_False);
-    if (!is_plain || reader->tensors == MOST_BUFFERS) return false;
-    if (!add(reader, field(tensor, DTYPE)) || !add(reader, field(tensor, SHAPE))) return false;
-    PyObject *address = call(tensor, DATA_PTR);
-    if (address == NULL) return false;
-    reader->signature->addresses[reader->tensors++] = PyLong_AsVoidPtr(address);
-    Py_DECREF(address);
-    return !PyErr_Occurred() && PyList_Append(reader->signature->tensors, tensor) == 0;
+    const Vocabulary *words = reader->vocabulary;
+    Signature *signature = reader->signature;
+    const bool is_plain = (PyObject *)Py_TYPE(tensor) == words->tensor_type &&
+                          is(field(words, tensor, IS_CPU), Py_True) &&
+                          is(field(words, tensor, REQUIRES_GRAD), Py_False) &&
+                          is(ask(words, tensor, IS_CONTIGUOUS), Py_True) && is(ask(words, tensor, IS_NEG), Py_False);
+    if (!is_plain || signature->count == MOST_BUFFERS) return false;
+    if (!add(reader, field(words, tensor, DTYPE)) || !add(reader, field(words, tensor, SHAPE))) return false;
+    PyObject *number = ask(words, tensor, DATA_PTR);
+    if (number == NULL) return false;
+    void *address = signature->addresses[signature->count] = PyLong_AsVoidPtr(number);
+    Py_DECREF(number);
+    signature->tensors[signature->count++] = Py_NewRef(tensor);
+    return address || !PyErr_Occurred();
 }
 
 static bool read_argument(Reader *reader, PyObject *argument) {
-    PyObject *type = (PyObject *)Py_TYPE(argument);
+    PyObject *type = (PyObject *)Py_TYPE(argument), *types = reader->vocabulary->types;
     if (argument == Py_None) return add(reader, Py_NewRef(argument));
-    if (type == PyTuple_GetItem(reader->types, 0)) return read_tensor(reader, argument);
+    if (type == reader->vocabulary->tensor_type) return read_tensor(reader, argument);
     if (PyList_CheckExact(argument) || PyTuple_CheckExact(argument)) {
         PyObject *tensors = PySequence_Tuple(argument);
         bool is_read = tensors && add(reader, Py_NewRef(type));
-        for (Py_ssize_t index = 0; is_read && index < PyTuple_Size(tensors); index++)
+        for (Py_ssize_t index = 0; is_read && index < Py_SIZE(tensors); index++)
             is_read = read_tensor(reader, PyTuple_GetItem(tensors, index));
         Py_XDECREF(tensors);
         return is_read && add(reader, Py_NewRef(Py_Ellipsis));
     }
     /* With its type, because 1 equals 1.0. */
-    for (Py_ssize_t index = 1; index < PyTuple_Size(reader->types); index++)
-        if (type == PyTuple_GetItem(reader->types, index))
+    for (Py_ssize_t index = 1; index < Py_SIZE(types); index++)
+        if (type == PyTuple_GetItem(types, index))
             return add(reader, Py_NewRef(type)) && add(reader, Py_NewRef(argument));
     return false;
 }
 
-bool signature_read(Signature *signature, PyObject *types, PyObject *plan, PyObject *arguments, PyObject *timeout) {
+bool signature_read(Signature *signature, const Vocabulary *vocabulary, PyObject *const call[3]) {
     Reader reader;
-    reader.signature = signature, reader.types = types, reader.tensors = reader.parts = 0;
-    signature->key = NULL;
-    signature->tensors = PyList_New(0);
-    bool is_read = signature->tensors && PyTuple_Check(arguments) && add(&reader, Py_NewRef(plan));
-    for (Py_ssize_t index = 0; is_read && index < PyTuple_Size(arguments); index++)
-        is_read = read_argument(&reader, PyTuple_GetItem(arguments, index));
-    if (is_read && read_argument(&reader, timeout)) signature->key = PyTuple_New((Py_ssize_t)reader.parts);
+    reader.signature = signature, reader.vocabulary = vocabulary, reader.parts = 0;
+    signature->key = NULL, signature->count = 0;
+    bool is_read = PyTuple_CheckExact(call[1]) && add(&reader, Py_NewRef(call[0]));
+    for (Py_ssize_t index = 0; is_read && index < Py_SIZE(call[1]); index++)
+        is_read = read_argument(&reader, PyTuple_GetItem(call[1], index));
+    if (is_read && read_argument(&reader, call[2])) signature->key = PyTuple_New((Py_ssize_t)reader.parts);
     for (size_t part = 0; part < reader.parts; part++) {
         if (signature->key)
             PyTuple_SetItem(signature->key, (Py_ssize_t)part, reader.key[part]);
@@ -91,13 +110,23 @@ bool signature_read(Signature *signature, PyObject *types, PyObject *plan, PyObj
             Py_DECREF(reader.key[part]);
     }
     if (signature->key) return true;
-    signature_clear(signature);
-    /* The plan will meet the same fault, and has better words for it. */
+    /* The planner will meet the same fault, and has better words for it. */
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    signature_clear(signature);
     return false;
+}
+
+PyObject *signature_tensors(const Signature *signature) {
+    PyObject *tuple = PyTuple_New((Py_ssize_t)signature->count);
+    for (size_t index = 0; tuple && index < signature->count; index++)
+        PyTuple_SetItem(tuple, (Py_ssize_t)index, Py_NewRef(signature->tensors[index]));
+    return tuple;
 }
 
 void signature_clear(Signature *signature) {
     Py_CLEAR(signature->key);
-    Py_CLEAR(signature->tensors);
+    while (signature->count) {
+        PyObject *tensor = signature->tensors[--signature->count];
+        Py_DECREF(tensor);
+    }
 }

@@ -3,20 +3,35 @@
 
 #include "link.h"
 
+enum { IS_CPU, REQUIRES_GRAD, DTYPE, SHAPE, FIELD_COUNT };
+enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, METHOD_COUNT };
+
+/* Looked up once, which saves a third of the time. */
+typedef struct {
+    /* A tuple of the types to accept: that of a tensor, and then those of plain values. */
+    PyObject *types, *tensor_type;
+    PyObject *fields[FIELD_COUNT], *methods[METHOD_COUNT];
+    descrgetfunc getters[FIELD_COUNT];
+} Vocabulary;
+
 typedef struct {
     /* A tuple that is equal for calls that differ only in their tensors' addresses and values. */
     PyObject *key;
-    /* A list, in the order of the arguments. */
-    PyObject *tensors;
+    /* Owned, and in the order of the arguments. */
+    size_t count;
+    PyObject *tensors[MOST_BUFFERS];
     unsigned char *addresses[MOST_BUFFERS];
 } Signature;
 
-/* Once, before any is read. */
-bool signature_set_up(void);
+/* Starts from zeroed memory, and must be cleared even if it fails. */
+bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types);
+void vocabulary_clear(Vocabulary *vocabulary);
 
-/* Takes a tuple of the types to accept: that of a tensor, and then those of plain values.
+/* `call` is a planner, the tuple of its arguments, and a timeout.
  *
- * Returns false for any other argument, and for a tensor that is not dense, is not on the CPU, or requires grad.
- * An exception is then set only if it is one like `KeyboardInterrupt`. */
-bool signature_read(Signature *signature, PyObject *types, PyObject *plan, PyObject *arguments, PyObject *timeout);
+ * Returns false for an argument of another type, and for a tensor that is not dense, is not on the CPU, or requires
+ * grad. An exception is then set only if it is one like `KeyboardInterrupt`. It does not see lazy conjugation. */
+bool signature_read(Signature *signature, const Vocabulary *vocabulary, PyObject *const call[3]);
+/* A new tuple. */
+PyObject *signature_tensors(const Signature *signature);
 void signature_clear(Signature *signature);

@@ -40,7 +40,7 @@ class Call:
     source: str = ""
 
     def __str__(self) -> str:
-        return self.op if " " in self.op else f"{self.op}({', '.join(self.terms)})"
+        return self.op if " " in self.op and not self.terms else f"{self.op}({', '.join(self.terms)})"
 
     def encode(self) -> bytes:
         return json.dumps([self.op, self.terms, self.gives, self.takes, self.number, self.source]).encode()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fabric_pg import _site
+from fabric_pg import _compat, _site
 from fabric_pg._collective import GlooCollective, TorchCollective
 from fabric_pg._errors import CollectiveError
 from fabric_pg._network.options import NetworkOptions
@@ -174,14 +174,10 @@ def _rank_main(
     collective = _new_collective(arguments)
 
     def open_collective() -> None:
-        store = dist.TCPStore(
-            _LOOPBACK,
-            port,
-            is_master=listener is not None,
-            timeout=timedelta(seconds=seconds),
-            wait_for_workers=False,
-            master_listen_fd=None if listener is None else listener.detach(),
-        )
+        if listener is None:
+            store = dist.TCPStore(_LOOPBACK, port, timeout=timedelta(seconds=seconds))
+        else:
+            store = _compat.serve_store(listener, seconds)
         settings = collective._settings
         site = _site.on_store(store, rank, size, settings.backend or "gloo", settings.timeout or seconds)
         collective._open(site.owning_default_group(store))
