@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test sanitize lint
 
 demo: .venv/installed
 	$(BIN)/python examples/train.py
@@ -9,12 +9,23 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest
 
+# On a copy of the package, whose C module has the address and undefined-behaviour sanitizers.
+sanitize: .venv/installed
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/fabric_pg build/sanitized
+	CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g -Werror" \
+		$(BIN)/python setup.py --quiet build_ext --force --build-lib build/sanitized --build-temp build/sanitized/objects
+	grep -q __asan_init build/sanitized/fabric_pg/_shm/_native.abi3.so
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
+		$(BIN)/python -m pytest tests/test_shared_memory.py tests/test_repeats.py tests/test_conformance.py \
+		-k "not (tcp or bench or compiler or subgroup or cluster or hosts or folder or without_the_module)"
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard src/fabric_pg/_shm/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -364,7 +364,8 @@ class GlooCollective(TorchCollective):
     """A `TorchCollective` that uses Gloo whatever the job's backend. CUDA tensors go through the CPU.
 
     Args:
-        transport: "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``, else the platform.
+        transport: "shm", "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``. Without that
+            it is shared memory for a group on one host, and else the platform's own.
         interface: Where to bind: a name, several, or a pattern as in ``NCCL_SOCKET_IFNAME``. Default:
             ``GLOO_SOCKET_IFNAME``, else the interface that routes to the main address.
         hostname: A name or address of this host, in place of `interface`.
