@@ -174,6 +174,14 @@ def _running_in_group(group):
     return False
 
 
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def stay_away(collective):
     """Make no call until the job has failed."""
     Deadline(FOREVER).poll_until(lambda: collective._job().failure is not None)

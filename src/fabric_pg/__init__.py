@@ -26,6 +26,8 @@ from fabric_pg._errors import (
 from fabric_pg._group import Group
 from fabric_pg._metrics import MetricBinding
 from fabric_pg._ops.work import Work
+from fabric_pg._recovery.succession import Recovery
+from fabric_pg._restartable import restartable
 
 __all__ = [
     "Abort",
@@ -43,9 +45,11 @@ __all__ = [
     "MismatchError",
     "NotAMemberError",
     "PeerFailedError",
+    "Recovery",
     "TorchCollective",
     "UnknownGroupError",
     "Work",
+    "restartable",
 ]
 
 # Tracebacks and pickles show the public names, so the private modules are free to move.

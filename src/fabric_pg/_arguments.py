@@ -39,6 +39,12 @@ def as_integer(argument: str, value: Any) -> int:
     raise TypeError(f"`{argument}` must be an integer, not {value!r}.")
 
 
+def as_count(argument: str, value: Any, lowest: int) -> int:
+    if (count := as_integer(argument, value)) < lowest:
+        raise ValueError(f"`{argument}` must be {lowest} or more, not {count}.")
+    return count
+
+
 def as_name(argument: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"`{argument}` must be a string that names the group, not {value!r}.")
@@ -65,9 +71,9 @@ def as_ranks(argument: str, value: Any) -> tuple[int, ...]:
 
 
 def require_in_world(argument: str, ranks: tuple[int, ...], world_size: int) -> None:
-    if max(ranks) >= world_size:
+    if max(ranks, default=0) >= world_size:
         raise ValueError(
-            f"`{argument}` has rank {max(ranks)}, which is out of range: the world size is {world_size}. "
+            f"`{argument}` has rank {max(ranks, default=0)}, which is out of range: the world size is {world_size}. "
             f"Use ranks 0 to {world_size - 1}, or launch more processes."
         )
 

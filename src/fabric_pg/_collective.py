@@ -1,9 +1,12 @@
 """The plugin: its arguments and its life cycle."""
 
+import contextlib
 import copy
 import multiprocessing.context
+import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal
@@ -16,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import Self
 
 from fabric_pg import _attach, _site
-from fabric_pg._arguments import Duration, as_backend, as_optional_seconds, as_ranks
+from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
 from fabric_pg._compat import GlooRequest, not_compiled
 from fabric_pg._control.abort import Abort, AbortState
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
@@ -26,6 +29,7 @@ from fabric_pg._network.options import NetworkOptions
 from fabric_pg._operations import Operations
 from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
+from fabric_pg._recovery.succession import Recovery, Succession, lineage_of
 from fabric_pg._registry import Registry
 from fabric_pg._scope import Scope, State
 from fabric_pg._session import Session, require_fit
@@ -101,6 +105,9 @@ class TorchCollective(Operations, _attach.Attachable):
         self._settings = settings
         self._scope = scope
         self._session = None
+        self._lineage = None
+        self._recoveries_expected = 0
+        self._strategies = weakref.WeakSet()
         self._own_group = WORLD
         self._is_attached = False
         self._sole_device: torch.device | None = None
@@ -241,6 +248,19 @@ class TorchCollective(Operations, _attach.Attachable):
         job.is_reported = True
         job.await_abort(Deadline(self._settings.teardown_timeout))
 
+    def recover(self, min_ranks: int = 1, timeout: Duration = 60) -> Recovery:
+        """Go on after a failure, with the ranks that are left. Every survivor calls this, on its main thread.
+
+        The survivors are renumbered in order, and all groups and torch's default group are rebuilt. A rank that is not
+        there within `timeout` is lost. If the job has not failed yet, the exception being handled fails it.
+
+        Raises `PeerFailedError` if fewer than `min_ranks` or no majority are left, or if the others have gone on
+        without this rank, and `ValueError` if the mesh no longer fits.
+        """
+        recovery = self._recover(as_count("min_ranks", min_ranks, 1), as_seconds("timeout", timeout))
+        assert recovery is not None
+        return recovery
+
     def request_stop(self) -> None:
         """Ask all ranks to stop at their next `agree_to_stop`. Local, and safe in any thread or signal handler."""
         scope = self._scope if self._scope.origin is None else self._scope.acting()
@@ -296,11 +316,47 @@ class TorchCollective(Operations, _attach.Attachable):
         if self._session is None and (self._sole_device is not None or self._would_borrow()):
             self.setup()
 
-    def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
-        self._own_group, self._repeats = WORLD, None
-        self._session = Session(self._settings, self._scope, site)
+    @property
+    def _generation(self) -> int:
+        return 0 if self._lineage is None else self._lineage.generation
+
+    @contextlib.contextmanager
+    def _expecting_recovery(self) -> Iterator[None]:
+        self._recoveries_expected += 1
         try:
-            begin(self._session)
+            yield
+        finally:
+            self._recoveries_expected -= 1
+
+    def _recover(
+        self, min_ranks: int, timeout: float, names: Collection[str] | None = None, may_stop: bool = False
+    ) -> Recovery | None:
+        """`names` limits the groups that are opened again. With `may_stop`, a requested stop gives None."""
+        self._scope.acting()
+        if (session := self._session) is None or not (session.is_open or session.job.failure):
+            raise self._scope.not_open()
+        session.job.require_own_process()
+        if self._lineage is None and not session.launch.standby_addresses:
+            raise self._scope.not_open()
+        with self._opening, self._expecting_recovery():
+            self._lineage, own_group = self._lineage or lineage_of(session), self._own_group
+            succession = Succession(session, self._settings, self._scope, self._lineage, self._take_session)
+            recovery = succession.run(sys.exc_info()[1], min_ranks, timeout, names, may_stop)
+        if recovery is not None:
+            self._own_group = own_group if own_group in self.groups else WORLD
+            for strategy in self._strategies:
+                _attach.renumber(self, strategy)
+        return recovery
+
+    def _take_session(self, session: Session) -> None:
+        self._own_group, self._repeats, self._session = WORLD, None, session
+
+    def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
+        self._scope.is_stop_requested &= self._session is None
+        self._lineage = None
+        self._take_session(session := Session(self._settings, self._scope, site))
+        try:
+            begin(session)
         except BaseException:
             if self._scope.state is State.NEW:
                 self._session = None
@@ -357,6 +413,7 @@ class TorchCollective(Operations, _attach.Attachable):
 
 _OWN_ATTRIBUTES = (
     "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
+    "_lineage", "_recoveries_expected", "_strategies",
 )  # fmt: skip
 
 

@@ -307,6 +307,17 @@ def registered_groups() -> list[ProcessGroup]:
     return list(_c10d._world.pg_map)
 
 
+def forget_all_groups() -> None:
+    """Empty torch's tables, as `destroy_process_group` does. That would shut each backend down, which can hang."""
+    world = _c10d._world
+    _c10d._update_default_pg(None)
+    tables = (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config, world.pg_to_tag)
+    for table in (*tables, world.tags_to_pg, world.pg_coalesce_state):
+        table.clear()
+    _native._unregister_all_process_groups()
+    world.group_count = 0
+
+
 def is_registered(group: ProcessGroup) -> bool:
     return group in _c10d._world.pg_map
 

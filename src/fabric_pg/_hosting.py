@@ -15,7 +15,7 @@ from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import DELIVERY_SECONDS
 from fabric_pg._control.job import Job
-from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code
+from fabric_pg._control.process_exit import ExitHook, set_the_exit_code
 from fabric_pg._control.waiting import roll_call_seconds
 from fabric_pg._errors import PeerFailedError
 from fabric_pg._settings import Settings
@@ -67,7 +67,7 @@ class StoreHost:
             self.job.later_failure = peers.failure
             log.error("The job failed after rank %d had finished: %s", self.job.rank, peers.failure.message)
             if exiting:
-                fail_the_exit_code()
+                set_the_exit_code(1)
 
 
 class _Peers:

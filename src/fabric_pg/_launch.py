@@ -1,8 +1,12 @@
 """The start of a job: the ranks meet, compare their arguments, settle on a network, and get a default group."""
 
 import contextlib
+import functools
+import secrets
+import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,9 +22,10 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._network import standby
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
-from fabric_pg._network.steering import steering_gloo
+from fabric_pg._network.steering import Steer, steering_gloo
 from fabric_pg._network.transports import variable_asks_for_tls
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
@@ -28,9 +33,6 @@ from fabric_pg._threads import Deadline
 from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._watch import Watch
-
-# Ranks start at different times, which says nothing about how long one operation may take.
-_LAUNCH_SECONDS = 60.0
 
 
 class Launch:
@@ -40,20 +42,23 @@ class Launch:
         self._job = job
         self._settings = settings
         self._watch = watch
-        self._steering = contextlib.ExitStack()
+        self._until_closed = contextlib.ExitStack()
         # Of the job's keys in its store.
         self.prefix = "alone"
         # A cause says why an NCCL job has no Gloo.
         self.binding: Binding | Cause | None = None
         self.own_default_group: ProcessGroup | None = None
         self.anchors = Anchors()
+        # By rank, in the first generation.
+        self.standby_addresses: dict[int, standby.Address] = {}
+        self.token = ""
         self._older_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
     def is_anchored(self, group: ProcessGroup) -> bool:
         return isinstance(self.binding, Binding) and self.binding.is_lazy and group not in self._older_groups
 
     def meet(self, site: Site) -> Negotiation:
-        job, patience = self._job, max(site.timeout, _LAUNCH_SECONDS)
+        job, patience = self._job, site.launch_timeout
         wait = Wait.at_launch("launch", site.size, patience if site.default_group == "borrowed" else site.timeout)
         if job.line is not None:
             self.prefix = self._reach_store(patience)
@@ -70,10 +75,34 @@ class Launch:
         return negotiation
 
     def settle_network(self, site: Site, negotiation: Negotiation, needs_gloo: bool) -> None:
-        self._older_groups.update(_compat.registered_groups())
-        self.binding = negotiation.require_binding() if needs_gloo else negotiation.find_binding()
-        if site.default_group == "owned" or (site.default_group == "borrowed" and site.is_attached):
-            self._steering.enter_context(steering_gloo(self._steer))
+        self._bind(site, negotiation.require_binding() if needs_gloo else negotiation.find_binding())
+        host = self.binding.endpoints[0].address if isinstance(self.binding, Binding) else ""
+        own = self.reserve(standby.Address(host or negotiation.own_route(), 0)) if site.size > 1 else ("127.0.0.1", 0)
+        notes = negotiation.exchange([*own, secrets.token_hex(16)])
+        self.standby_addresses = {rank: standby.Address(*note[:2]) for rank, note in notes.items()}
+        self.token = notes[0][2]
+
+    def resume(self, site: Site) -> None:
+        """In place of `meet` and `settle_network`, for a generation after the first."""
+        assert site.heritage is not None
+        job, wait = self._job, Wait.at_launch("launch", site.size, site.launch_timeout)
+        job.roster = site.heritage.roster
+        self._bind(site, site.heritage.binding)
+        job.ledger.begin(wait)
+        with failing_the_job(job, wait):
+            self._watch.start(site)
+            self._watch.watch_peers()
+            if job.line is not None:
+                self.prefix = self._reach_store(site.launch_timeout)
+                meet(job, wait, None)
+        job.ledger.end(wait)
+
+    def reserve(self, address: standby.Address) -> standby.Address:
+        holder = self._until_closed.enter_context(standby.reserve(address))
+        return address._replace(port=holder.getsockname()[1])
+
+    def keep_until_closed(self, release: Callable[[], None]) -> None:
+        self._until_closed.callback(release)
 
     def build_for_lightning(self, site: Site, request: GlooRequest) -> None:
         self._connect(site, lambda: self._steer(request))
@@ -84,16 +113,43 @@ class Launch:
         # Like torch's own default, it takes CPU tensors in an NCCL job too.
         takes_both = site.backend == "nccl" and isinstance(self.binding, Binding)
         arguments["backend"] = arguments["backend"] or ("cpu:gloo,cuda:nccl" if takes_both else site.backend)
-        self._connect(site, lambda: self.init_default_group(site, store, arguments))
+        if site.heritage is None:
+            self._connect(site, lambda: self.init_default_group(site, store, arguments))
+            return
+        # On this thread, but for Gloo's part: a call that was left behind could yet write to torch's tables.
+        excepthook, site = sys.excepthook, replace(site, timeout=arguments.pop("seconds", None) or site.timeout)
+        try:
+            _compat.forget_all_groups()
+            self.init_default_group(site, store, arguments, functools.partial(self._steer_with_a_way_out, site))
+        finally:
+            # torch wraps it anew each time.
+            sys.excepthook = excepthook
+        if site.default_group == "borrowed":
+            self.own_default_group = None
 
-    def init_default_group(self, site: Site, store: Store, arguments: dict[str, Any]) -> None:
+    def init_default_group(
+        self, site: Site, store: Store, arguments: dict[str, Any], steer: Steer | None = None
+    ) -> None:
         timeout = timedelta(seconds=site.timeout)
-        with muzzled_watchdog() if site.backend == "nccl" else contextlib.nullcontext(), steering_gloo(self._steer):
+        with (
+            muzzled_watchdog() if site.backend == "nccl" else contextlib.nullcontext(),
+            steering_gloo(steer or self._steer),
+        ):
             dist.init_process_group(store=store, rank=site.rank, world_size=site.size, timeout=timeout, **arguments)
         self.own_default_group = dist.group.WORLD
 
     def close(self) -> None:
-        self._steering.close()
+        self._until_closed.close()
+
+    def _bind(self, site: Site, binding: Binding | Cause) -> None:
+        self._older_groups.update(_compat.registered_groups())
+        self.binding = binding
+        if site.default_group == "owned" or (site.default_group == "borrowed" and site.is_attached):
+            self._until_closed.enter_context(steering_gloo(self._steer))
+
+    def _steer_with_a_way_out(self, site: Site, request: GlooRequest) -> bool:
+        self._connect(site, lambda: self._steer(request))
+        return isinstance(self.binding, Binding)
 
     def _reach_store(self, seconds: float) -> str:
         try:
@@ -128,7 +184,7 @@ class Launch:
 
     def _connect(self, site: Site, connect: Callable[[], object]) -> None:
         job = self._job
-        wait = Wait.at_launch("default-group", site.size, max(site.timeout, _LAUNCH_SECONDS))
+        wait = Wait.at_launch("default-group", site.size, site.launch_timeout)
         job.ledger.begin(wait)
         with failing_the_job(job, wait):
             connect_natively(job, connect)

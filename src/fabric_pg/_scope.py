@@ -73,7 +73,8 @@ class Scope:
         with self._lock:
             has_failed = self.job is not None and self.job.failure is not None
             self.state, self._connector, self._device_mesh = State.CLOSED, None, None
-            self.is_stop_requested = False
+            # A recovery must not lose it.
+            self.is_stop_requested &= has_failed
             # A Trainer on one device may run again after an exception, with the same module and handles.
             self.epochs.update(name for name in self.channels if not (has_failed and name in self.declared))
             if not has_failed:

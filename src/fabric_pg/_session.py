@@ -1,6 +1,5 @@
 """One job of a collective, from opening its groups to closing or aborting them."""
 
-import atexit
 import contextlib
 import functools
 import logging
@@ -25,7 +24,7 @@ from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, ru
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
-from fabric_pg._control.process_exit import ExitHook, fail_the_exit_code, is_failure
+from fabric_pg._control.process_exit import ExitHook, is_failure, set_the_exit_code
 from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._hosting import StoreHost
 from fabric_pg._launch import Launch
@@ -37,7 +36,7 @@ from fabric_pg._settlement import Settlement
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, all_at_once
 from fabric_pg._transports.c10d import abort_group
-from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever
+from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever, keep_from_the_exit
 from fabric_pg._watch import Watch
 
 log = logging.getLogger("fabric_pg")
@@ -56,7 +55,7 @@ class Session:
         self._scope = scope
         self._connector: Connector | None = None
         # Process groups that we have aborted or let go of, and that the user may still hold.
-        self._former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+        self.former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._device_mesh: DeviceMesh | None = None
         self._pid = os.getpid()
         self._closing = threading.RLock()
@@ -86,9 +85,11 @@ class Session:
     def open(self) -> None:
         """Every rank calls this. It leaves nothing behind if it raises."""
         with self.closing_on_error():
-            if self.launch.binding is None:
+            if self.site.heritage is not None:
+                self.launch.resume(self.site)
+            elif self.launch.binding is None:
                 self.launch.settle_network(self.site, self.launch.meet(self.site), self._needs_gloo())
-            if self.site.default_group == "owned":
+            if self.site.default_group == "owned" or (self.site.heritage and self.site.default_group == "borrowed"):
                 self.launch.create_default_group(self.site)
             try:
                 require_fit(self.settings, self.site.rank, self.site.size, self.site.backend)
@@ -142,7 +143,7 @@ class Session:
                     raise job.failure.error()
                 log.error("The job has failed: %s", job.failure.message)
                 if exiting:
-                    fail_the_exit_code()
+                    set_the_exit_code(1)
         finally:
             self._closing.release()
 
@@ -228,8 +229,9 @@ class Session:
 
     def _abort(self, cause: Cause) -> None:
         site, channels, groups = self.site, self._channels(), self._process_groups()
-        self._former_groups.update(groups)
-        ABORTED.update(dict.fromkeys(self._former_groups, cause.message))
+        self.job.ended_at_failure = self.job.roster.ended(range(site.size))
+        self.former_groups.update(groups)
+        ABORTED.update(dict.fromkeys(self.former_groups, cause.message))
         aborts: list[Callable[[], None]] = [channel.host.transport.abort for channel in channels if channel.host]
         aborts += [functools.partial(self._abort_group, group) for group in groups]
         if isinstance(self.launch.binding, Binding) and self.launch.binding.is_lazy:
@@ -237,7 +239,7 @@ class Session:
         self.job.are_groups_aborted = abort_at_once(aborts, Deadline(self.settings.teardown_timeout))
         self.settlement.note_abort()
         del groups, aborts
-        run_steps(self.settings.on_abort, AbortState(site.rank, site.size, cause=cause.error()))
+        run_steps(self.settings.on_abort, AbortState(site.rank, site.size, site.generation, cause.error()))
 
     def _abort_group(self, group: ProcessGroup) -> None:
         if _compat.backend_name(group) == "nccl":
@@ -269,12 +271,12 @@ class Session:
         self._free_groups(deadline)
         log.debug("Rank %d has closed its groups.", job.rank)
         if has_failed and exiting:
-            keep_forever(self._former_groups)
-        elif has_failed and self._former_groups:
-            atexit.register(keep_forever, self._former_groups)
+            keep_forever(self.former_groups)
+        elif has_failed:
+            keep_from_the_exit(self.former_groups)
         store, self.site = self.site.store, replace(self.site, store=None)
         if store is not None and board is not None and job.store_host == job.rank:
-            host = StoreHost(store, job, self.settings, self._former_groups, self.launch.is_anchored)
+            host = StoreHost(store, job, self.settings, self.former_groups, self.launch.is_anchored)
             if self.site.default_group == "borrowed" and not (exiting or has_failed):
                 host.stay_until_exit(board)
             else:
@@ -286,12 +288,12 @@ class Session:
             self._scope.close()
             channels = self._channels()
             owned = (it.process_group.peek() for it in channels if isinstance(it.process_group, OwnedGroup))
-            self._former_groups.update(group for group in owned if group is not None)
+            self.former_groups.update(group for group in owned if group is not None)
             self._connector.disconnect(channels, deadline)
             self._connector.release()
             self._connector = None
         if self.launch.own_default_group is not None:
-            self._former_groups.add(self.launch.own_default_group)
+            self.former_groups.add(self.launch.own_default_group)
             seconds = deadline.remaining if self.job.failure is None else min(deadline.remaining, REAP_SECONDS)
             all_at_once("reaper", [self._destroy_default_group], Deadline(seconds))
 

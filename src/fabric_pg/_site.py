@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import parse_qsl, urlparse
 
 import torch
@@ -19,13 +19,26 @@ from fabric_pg import _compat
 from fabric_pg._arguments import as_integer
 from fabric_pg._compat import GlooRequest
 from fabric_pg._control.board import client_behind, count_jobs, is_served
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE
+from fabric_pg._control.roster import Roster
 from fabric_pg._errors import CollectiveTimeoutError
+from fabric_pg._network.offers import Binding
 from fabric_pg._threads import Deadline, Task
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 1800.0
+# Ranks start at different times, which says nothing about how long one operation may take.
+_LAUNCH_SECONDS = 60.0
+
+
+class Heritage(NamedTuple):
+    """What a generation after the first need not find out again."""
+
+    generation: int
+    roster: Roster
+    binding: Binding | Cause
 
 
 @dataclass(frozen=True)
@@ -37,17 +50,26 @@ class Site:
     backend: str
     # What torch's default group is to this collective. "none" keeps out of torch's tables altogether.
     default_group: Literal["none", "borrowed", "owned"] = "none"
-    # Arguments for `init_process_group`, if it is "owned".
+    # Arguments for `init_process_group`, if it is "owned" or a recovery makes it anew.
     init_arguments: dict[str, Any] = field(default_factory=dict)
     # Attached to Fabric or Trainer, a collective speaks for the job, and aborts every group in the process.
     is_attached: bool = False
     device_type: str = "cpu"
+    heritage: Heritage | None = None
+
+    @property
+    def generation(self) -> int:
+        return 0 if self.heritage is None else self.heritage.generation
+
+    @property
+    def launch_timeout(self) -> float:
+        return max(self.timeout, _LAUNCH_SECONDS)
 
     @property
     def store_host(self) -> int | None:
         """The rank whose end would be the store's end."""
         is_ours = self.store is not None and is_served(self.store) and not _agent_has_store()
-        return 0 if is_ours else None
+        return 0 if is_ours or self.heritage is not None else None
 
     @property
     def main_address(self) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fabric_pg._control.abort import REAP_SECONDS
 from fabric_pg._control.interruption import Interruption
@@ -28,6 +28,7 @@ class Watch:
         self._request_stop = request_stop
         self._stop_signals = set(settings.stop_signals)
         self._monitor: Monitor | None = None
+        self._termination: Termination | None = None
         self._undo = contextlib.ExitStack()
 
     def start(self, site: Site) -> None:
@@ -56,6 +57,19 @@ class Watch:
         self._stop_signals.clear()
         self._undo.close()
 
+    def stop_grace(self) -> None:
+        """After `stop`, for a job that is to go on."""
+        if self._termination is not None:
+            self._termination.stop_grace()
+
+    @contextlib.contextmanager
+    def stop_signals_heard(self) -> Iterator[None]:
+        """Between this job and the next."""
+        with contextlib.ExitStack() as undo:
+            for signum in set(self._settings.stop_signals) - {signal.SIGINT} if self._job.program.is_main else ():
+                undo.callback(Handler(signum, self._request_stop).cancel)
+            yield
+
     def _take_duties(self, site: Site) -> list[Duty]:
         job, seconds = self._job, self._settings.teardown_timeout
         ARRIVALS.open()
@@ -71,5 +85,6 @@ class Watch:
             self._undo.callback(interruption.close)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and signal.SIGTERM not in self._stop_signals:
             duties.append(termination := Termination(job, seconds, last_resort.exit_if_stuck))
+            self._termination = termination
             self._undo.callback(termination.close, keep_grace=site.is_attached)
         return duties

@@ -2,6 +2,7 @@
 
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._attach.install import accept_in_cli, install
+from fabric_pg._attach.renumbering import renumber
 from fabric_pg._attach.reporting import report
 
-__all__ = ["Attachable", "accept_in_cli", "install", "report"]
+__all__ = ["Attachable", "accept_in_cli", "install", "renumber", "report"]

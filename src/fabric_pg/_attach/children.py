@@ -4,11 +4,13 @@ Its observer thread kills all ranks within 5 s of a child's failure, in the midd
 """
 
 import atexit
+import math
 import subprocess
 import threading
 from typing import Any
 
 from fabric_pg._attach.hook import Attachable
+from fabric_pg._control.process_exit import set_the_exit_code
 from fabric_pg._threads import Deadline
 
 
@@ -35,9 +37,10 @@ class _PatientRound:
         atexit.register(self._end_children)
 
     def __call__(self) -> bool:
-        codes = [child.poll() for child in self._children]
-        if not any(codes):
-            return None not in codes
+        codes = [child.poll() for child in self._members()]
+        if not any(codes) or self._collective._recoveries_expected:
+            self._patience = None
+            return None not in codes and not any(codes)
         self._patience = self._patience or Deadline(self._grace)
         # A rank that knows of the failure is on its way out. One that does not may hang in the user's code.
         job = self._collective._job()
@@ -45,9 +48,38 @@ class _PatientRound:
             return False
         return bool(self._original())
 
+    def _members(self) -> list[subprocess.Popen[bytes]]:
+        """The children that no recovery has left behind. The launcher has started them in the order of their ids."""
+        if (lineage := self._collective._lineage) is None:
+            return self._children
+        members = set(lineage.members)
+        return [child for peer, child in enumerate(self._children, lineage.own_id + 1) if peer in members]
+
     def _end_children(self) -> None:
         """A frozen or hanging child would outlive a failed job, and keep its GPU."""
-        if (job := self._collective._job()) is not None and (job.failure or job.later_failure):
-            Deadline(self._grace).poll_until(lambda: all(child.poll() is not None for child in self._children))
-            for child in self._children:
-                child.kill()
+        job, lineage, members = self._collective._job(), self._collective._lineage, self._members()
+        if lineage is not None and lineage.is_left_out:
+            # They may be going on, and whoever has started the job waits for this process alone.
+            Deadline(math.inf).poll_until(lambda: self._have_ended(members) or self._has_finished(members))
+            Deadline(self._grace).poll_until(lambda: self._have_ended(members))
+            if self._has_finished(members):
+                set_the_exit_code(0)
+        elif job is not None and (job.failure or job.later_failure):
+            Deadline(self._grace).poll_until(lambda: self._have_ended(members))
+        else:
+            self._kill([child for child in self._children if child not in members])
+            return
+        self._kill(self._children)
+
+    @staticmethod
+    def _have_ended(children: list[subprocess.Popen[bytes]]) -> bool:
+        return all(child.poll() is not None for child in children)
+
+    @staticmethod
+    def _has_finished(children: list[subprocess.Popen[bytes]]) -> bool:
+        return any(child.poll() == 0 for child in children)
+
+    @staticmethod
+    def _kill(children: list[subprocess.Popen[bytes]]) -> None:
+        for child in children:
+            child.kill()

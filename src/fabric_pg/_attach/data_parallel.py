@@ -29,7 +29,7 @@ def require_ddp(collective: Attachable, strategy: Any) -> None:
 def shard_samplers(collective: Attachable, strategy: Any) -> None:
     """Lightning asks a property, which only the class can override. For other instances it stays as it was."""
     vars(strategy).pop(_MARK, None)
-    if collective._settings.data_parallel is None:
+    if collective._settings.data_parallel is None and collective._lineage is None:
         return
     vars(strategy)[_MARK] = collective
     original = getattr(type(strategy), _SAMPLER_ARGUMENTS)
@@ -65,8 +65,11 @@ class _SamplerArguments(property):
 
 def _ask(original: property, strategy: Any) -> Any:
     arguments, collective = original.__get__(strategy), vars(strategy).get(_MARK)
-    if collective is None or (channel := _axis(collective)) is None:
+    if collective is None:
         return arguments
+    if (channel := _axis(collective)) is None:
+        # Lightning counts nodes and devices, some of which a recovery may have lost.
+        return {**arguments, "num_replicas": strategy.world_size} if "num_replicas" in (arguments or ()) else arguments
     return {**arguments, "num_replicas": channel.members.size, "rank": channel.members.index}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from fabric_pg._compat import GlooRequest
 from fabric_pg._control.job import Job
 from fabric_pg._group import Group
+from fabric_pg._recovery.lineage import Lineage
 from fabric_pg._session import Session
 from fabric_pg._settings import Settings
 
@@ -21,6 +23,12 @@ class Attachable(ABC):
     _settings: Settings
     # The current one, or the last.
     _session: Session | None
+    # From a job's first recovery on.
+    _lineage: Lineage | None
+    # Above 0 while a failure does not mean that the job ends.
+    _recoveries_expected: int
+    # Those that have run on it, and that a recovery must tell of the new ranks.
+    _strategies: "weakref.WeakSet[Any]"
 
     @abstractmethod
     def __getitem__(self, name: str) -> Group: ...

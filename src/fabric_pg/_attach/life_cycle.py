@@ -14,6 +14,7 @@ from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DecisionGuard
 from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
 from fabric_pg._attach.named_groups import GatherGuard, ReduceGuard
+from fabric_pg._attach.renumbering import renumber
 from fabric_pg._attach.reporting import report
 from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
 from fabric_pg._attach.trainer_signals import attach_to_signals, end_worker_on_sigterm
@@ -54,6 +55,7 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
     for hook, target, name in hooks:
         setattr(target, name, hook(collective, owner, target, name))
     collective._attach(strategy.root_device if _is_alone(strategy) else None)
+    renumber(collective, strategy)
     owner.collective = collective
 
 
@@ -79,9 +81,10 @@ class _Open(Hook):
             if (job := self._collective._job()) is not None:
                 job.raise_if_failed()
             raise RuntimeError(
-                "The default process group of this process was aborted when an earlier job failed. Start new "
-                "processes, or call `torch.distributed.destroy_process_group()` on every rank and set a new "
-                f"MASTER_PORT. The failure: {ABORTED[default_group]}"
+                "The default process group of this process was aborted when an earlier job failed. Call `recover()` "
+                "on its collective and use that, start new processes, or call "
+                "`torch.distributed.destroy_process_group()` on every rank and set a new MASTER_PORT. "
+                f"The failure: {ABORTED[default_group]}"
             )
         strategy, collective = self._target, self._collective
         if not _is_alone(strategy) and default_group is None:
@@ -98,6 +101,7 @@ class _Open(Hook):
             raise
         collective._open_attached(strategy.root_device, _is_alone(strategy))
         if not _is_alone(strategy):
+            collective._strategies.add(strategy)
             shard_samplers(collective, strategy)
 
 

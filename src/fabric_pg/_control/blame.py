@@ -40,7 +40,7 @@ def for_silence(ranks: Sequence[int], seconds: float, roster: Roster) -> Cause:
         f"{roster.describe(ranks)} froze or was cut off: no heartbeat for {seconds:g} s. "
         "For a debugger that stops all threads, set `heartbeat_timeout=None`."
     )
-    return Cause(PeerFailedError, message, tuple(ranks))
+    return Cause(PeerFailedError, message, tuple(ranks), is_loss=True)
 
 
 def for_departure(rank: int, wait: WaitReport, reports: Reports, roster: Roster) -> Cause | None:
@@ -54,7 +54,7 @@ def for_departure(rank: int, wait: WaitReport, reports: Reports, roster: Roster)
         message += f"\nIt was handling {last_words}"
     else:
         message += "\nDid it run out of data, or return early?"
-    return Cause(PeerFailedError, message, tuple(left), wait["group"], wait["op"])
+    return Cause(PeerFailedError, message, tuple(left), wait["group"], wait["op"], is_loss=True)
 
 
 def for_dead_end(
@@ -92,7 +92,7 @@ def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roste
         return Cause(PeerFailedError, message, tuple(closed), wait.group, wait.call.op)
     if silent:
         message = f"{roster.describe(silent)} died or was cut off while rank {rank} waited in {call}: {detail}"
-        return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op)
+        return Cause(PeerFailedError, message, tuple(silent), wait.group, wait.call.op, is_loss=True)
     message = f"rank {rank} lost a connection in {call}, although all its peers are alive: {detail}"
     return Cause(PeerFailedError, message, (), wait.group, wait.call.op)
 

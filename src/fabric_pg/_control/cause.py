@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from fabric_pg._errors import (
     AbortedError,
@@ -22,18 +22,27 @@ class Cause:
     ranks: tuple[int, ...] = ()
     group: str | None = None
     op: str | None = None
+    # Whether `ranks` seem to be gone, so that a recovery need not wait for them.
+    is_loss: bool = False
+    # Whether somebody wants the program to end.
+    is_interruption: bool = False
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a restart would be pointless or unwanted."""
+        return self.is_interruption or self.kind is MismatchError
 
     def error(self) -> CollectiveError:
         """A new exception each time, so that tracebacks do not pile up in one."""
         return self.kind(self.message, ranks=self.ranks, group=self.group, op=self.op)
 
     def encode(self) -> str:
-        return json.dumps([self.kind.__name__, self.message, self.ranks, self.group, self.op])
+        return json.dumps([self.kind.__name__, *astuple(self)[1:]])
 
     @classmethod
     def decode(cls, data: bytes) -> "Cause":
-        kind, message, ranks, group, op = json.loads(data)
-        return cls(_KINDS[kind], message, tuple(ranks), group, op)
+        kind, message, ranks, *rest = json.loads(data)
+        return cls(_KINDS[kind], message, tuple(ranks), *rest)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -71,7 +71,7 @@ class Interruption:
         job = self._job
         if job.program.is_in_torch_distributed() or job.torch_calls.hold_the_program():
             message = f"{job.roster.describe([job.rank])} got a KeyboardInterrupt at {job.program.line()}."
-            job.fail(Cause(PeerFailedError, message, (job.rank,)))
+            job.fail(Cause(PeerFailedError, message, (job.rank,), is_interruption=True))
 
     def _arm(self) -> None:
         """The system's default action ends the process whatever its threads do, and though a Trainer ignores it."""

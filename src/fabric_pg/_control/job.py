@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn, TypeVar, cast
@@ -23,6 +24,9 @@ T = TypeVar("T")
 
 # Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
 SLICE = 0.025
+
+# After a pause of this length, a rank cannot be sure that the job has not gone on without it.
+SUSPENDED_SECONDS = 2.0
 
 _TICK = 0.15
 # Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
@@ -56,6 +60,10 @@ class Job:
         self.program = Program()
         self.torch_calls = TorchCalls(process_groups, self.program)
         self.failure: Cause | None = None
+        self.failed_at = 0.0
+        self.ended_at_failure: list[int] = []
+        # Whether the process has been suspended since it last found the job to be well.
+        self.was_away = False
         # Whether the failure has reached this rank's program.
         self.is_reported = False
         # A failure that the store's host has learnt of after its own orderly end.
@@ -127,7 +135,7 @@ class Job:
         if not (dead := tuple(rank for rank in ended if beats.get(rank) not in (LEFT, FAILED))):
             return None
         message = f"{self.roster.describe(dead)} died. Was it killed, perhaps for lack of memory, or did it crash?"
-        return Cause(PeerFailedError, message, dead)
+        return Cause(PeerFailedError, message, dead, is_loss=True)
 
     def fail(self, cause: Cause, patience: float = 1.0) -> Cause:
         """Fail the job on all ranks, unless it has failed already. Returns the first cause.
@@ -152,7 +160,7 @@ class Job:
         """Tell the peers that this rank raised."""
         if self.failure is None:
             message = f"{self.roster.describe([self.rank])} raised {format_error(error)}"
-            self.fail(Cause(PeerFailedError, message, (self.rank,)))
+            self.fail(Cause(PeerFailedError, message, (self.rank,), is_interruption=not isinstance(error, Exception)))
 
     def abort(self, reason: str) -> None:
         # A child shares the rank's sockets, and would break them behind its back.
@@ -167,6 +175,7 @@ class Job:
             if self.failure is not None or self._abort is None:
                 return
             self.ledger.obstruct_all()
+            self.failed_at = time.monotonic()
             abort, self.failure = self._abort, cause
             if self.line is not None:
                 self.line.submit_last(lambda board: board.beat(FAILED))
@@ -177,13 +186,13 @@ class Job:
         if self.store_host is None and self.store_neighbours:
             host = self.roster.describe(self.store_neighbours)
             message = f"rank {self.rank} lost the launcher's store, on the host of {host}: {how}"
-            self.accept(Cause(PeerFailedError, message, self.store_neighbours))
+            self.accept(Cause(PeerFailedError, message, self.store_neighbours, is_loss=True))
         elif self.store_host in (None, self.rank):
             self.accept(Cause(PeerFailedError, f"rank {self.rank} lost the job's store: {how}"))
         else:
             host = self.roster.describe([self.store_host])
             message = f"{host} died, froze or was cut off, and the job's store with it: {how}"
-            self.accept(Cause(PeerFailedError, message, (self.store_host,)))
+            self.accept(Cause(PeerFailedError, message, (self.store_host,), is_loss=True))
 
     def await_abort(self, deadline: Deadline) -> bool:
         with self._lock:

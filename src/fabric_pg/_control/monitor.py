@@ -1,11 +1,12 @@
 """The thread that keeps time for a rank. It never waits for the store, which has a thread of its own."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 
 from fabric_pg._control.inquiry import Inquiries
-from fabric_pg._control.job import Job
+from fabric_pg._control.job import SUSPENDED_SECONDS, Job
 from fabric_pg._control.pulse import Pulse
 from fabric_pg._threads import Task
 
@@ -24,6 +25,7 @@ class Monitor:
         assert job.line is not None
         self._job = job
         self._duties = duties
+        self._longest_gap = max(min(SUSPENDED_SECONDS, (heartbeat_timeout or math.inf) / 2), _LONGEST_TICK)
         # Seconds for which this process has been running. A job that was suspended has missed no deadline.
         self._awake = 0.0
         self.pulse = Pulse(job, heartbeat_timeout, lambda: self._awake)
@@ -39,8 +41,11 @@ class Monitor:
 
     def _run(self) -> None:
         before = time.monotonic()
-        while not self._stopped.wait(_TICK):
-            now = time.monotonic()
+        while True:
+            is_stopped, now = self._stopped.wait(_TICK), time.monotonic()
+            self._job.was_away |= now - before > self._longest_gap
+            if is_stopped:
+                return
             elapsed, before = min(now - before, _LONGEST_TICK), now
             try:
                 self._tick(now, elapsed)

@@ -17,14 +17,14 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
 
 
-def fail_the_exit_code() -> None:
+def set_the_exit_code(code: int) -> None:
     """For exit hooks, which Python does not let change the code. `os._exit` would skip the other hooks.
 
     C's own exit handlers run once the interpreter has ended and has flushed its files.
     """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
 
 
 class ExitHook:

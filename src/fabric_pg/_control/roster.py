@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ def _boot_id() -> str:
 class Roster:
     def __init__(self, rank: int, identities: Mapping[int, Identity]) -> None:
         self._identities = identities
+        self._rank = rank
         self._own = own = identities[rank]
         self._pids = {
             peer: other.pid
@@ -50,6 +51,9 @@ class Roster:
         self._processes: dict[int, psutil.Process] = {}
         # Those that are still worth watching.
         self.neighbours = list(self._pids)
+
+    def renumbered(self, kept: Sequence[int]) -> "Roster":
+        return Roster(kept.index(self._rank), {rank: self._identities[peer] for rank, peer in enumerate(kept)})
 
     def on_this_host(self) -> tuple[int, ...]:
         own = (self._own.host, self._own.boot)
@@ -70,7 +74,9 @@ class Roster:
         try:
             if pid not in self._processes:
                 self._processes[pid] = psutil.Process(pid)
-            return self._processes[pid].status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+            # The first also sees whether the pid has gone to another process.
+            process = self._processes[pid]
+            return not process.is_running() or process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
         except psutil.NoSuchProcess:
             return True
         except psutil.AccessDenied:

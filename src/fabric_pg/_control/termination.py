@@ -45,6 +45,9 @@ class Termination:
         if not (keep_grace and self._job.failure is not None):
             self._handler.cancel()
 
+    def stop_grace(self) -> None:
+        self._handler.cancel()
+
     def _begin(self) -> None:
         # Otherwise the signal is for a handler that was installed after ours.
         if self._handler.is_current and self._ending is None:
@@ -56,7 +59,7 @@ class Termination:
             job.ask(job.look_for_failure, Deadline(_LOOK_SECONDS))
         if job.failure is None:
             message = f"{job.roster.describe([job.rank])} was ended by SIGTERM. To stop in order, see `stop_signals`."
-            job.fail(Cause(PeerFailedError, message, (job.rank,)))
+            job.fail(Cause(PeerFailedError, message, (job.rank,), is_loss=True))
         else:
             time.sleep((self._after_close or Deadline(self._grace)).remaining)
             # It counts from a little later, and a stuck rank must not die without a word.

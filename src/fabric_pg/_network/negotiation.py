@@ -61,6 +61,11 @@ class Negotiation:
     def ranks_on_main_host(self) -> list[int]:
         return [rank for rank, sighting in self._sightings.items() if sighting.is_on_main_host]
 
+    def own_route(self) -> str:
+        return self._without_blocking(
+            lambda: find_route(self._sightings[self._job.rank], self._sightings.values())
+        ).address
+
     def require_binding(self) -> Binding:
         """A rank whose own settings cannot work raises `ValueError`, and the others the job's failure."""
         try:

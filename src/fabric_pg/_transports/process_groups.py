@@ -1,6 +1,8 @@
 """The real `ProcessGroup` behind a group: what users hand to DDP, FSDP and `torch.distributed.*`."""
 
+import atexit
 import ctypes
+import functools
 import threading
 import uuid
 import weakref
@@ -14,6 +16,8 @@ from fabric_pg._errors import GroupClosedError
 
 # Why each group was aborted. Process-wide like torch's default group, which outlives the collective that aborted it.
 ABORTED: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
+
+_LEFT_OVER: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
 _Make = Callable[[], tuple[ProcessGroup, Store]]
 
@@ -91,6 +95,17 @@ class BorrowedGroup:
 
     def close(self, aborted: bool) -> None:
         pass
+
+
+def keep_from_the_exit(groups: Iterable[ProcessGroup]) -> None:
+    """`keep_forever` those that somebody still holds then."""
+    _LEFT_OVER.update(groups)
+    _keep_at_exit()
+
+
+@functools.cache
+def _keep_at_exit() -> None:
+    atexit.register(keep_forever, _LEFT_OVER)
 
 
 def keep_forever(groups: Iterable[ProcessGroup]) -> None:
