@@ -76,3 +76,22 @@ def test_the_failure_tour(tmp_path):
     assert re.search(r"PeerFailedError: rank 2 \(host .*, pid \d+\) died", output)
     assert "1 + 1 + 1 = 2.0" in output
     assert "MismatchError: ranks of group 'world' disagree on call 1" in output
+
+
+def survive(folder, *arguments):
+    code, output = python(ROOT / "examples/survive.py", "--steps=70", "--folder", folder, *arguments, cwd=folder.parent)
+    return code, re.findall(r"from step \d+ on \d", output), re.findall(r"with weights (\w+)", output)
+
+
+def test_after_an_exception_the_weights_are_those_of_an_undisturbed_run(tmp_path):
+    _, _, (weights,) = survive(tmp_path / "calm", "--ranks=3", "--fault=none")
+    starts = ["from step 0 on 3", "from step 40 on 3"]
+    assert survive(tmp_path / "struck", "--ranks=3", "--fault=exception") == (0, starts, [weights])
+
+
+def test_after_a_kill_the_weights_are_those_of_a_run_resumed_on_fewer_ranks(tmp_path):
+    survive(tmp_path / "calm", "--fault=none", "--steps=40")
+    _, _, (weights,) = survive(tmp_path / "calm", "--fault=none", "--ranks=3")
+    starts = ["from step 0 on 4", "from step 40 on 3"]
+    assert survive(tmp_path / "struck") == (0, starts, [weights])
+    assert survive(tmp_path / "saving", "--fault=kill-while-saving", "--victim=0") == (-9, starts, [weights])

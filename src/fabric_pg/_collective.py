@@ -328,15 +328,20 @@ class TorchCollective(Operations, _attach.Attachable):
         finally:
             self._recoveries_expected -= 1
 
+    def _can_recover(self) -> bool:
+        """Not before the ranks have met, nor after an orderly end."""
+        if (session := self._session) is None or not (session.is_open or session.job.failure):
+            return False
+        return self._lineage is not None or bool(session.launch.standby_addresses)
+
     def _recover(
         self, min_ranks: int, timeout: float, names: Collection[str] | None = None, may_stop: bool = False
     ) -> Recovery | None:
         """`names` limits the groups that are opened again. With `may_stop`, a requested stop gives None."""
         self._scope.acting()
-        if (session := self._session) is None or not (session.is_open or session.job.failure):
-            raise self._scope.not_open()
-        session.job.require_own_process()
-        if self._lineage is None and not session.launch.standby_addresses:
+        if (session := self._session) is not None:
+            session.job.require_own_process()
+        if session is None or not self._can_recover():
             raise self._scope.not_open()
         with self._opening, self._expecting_recovery():
             self._lineage, own_group = self._lineage or lineage_of(session), self._own_group

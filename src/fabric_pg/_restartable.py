@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from fabric_pg._arguments import Duration, as_count, as_seconds
+from fabric_pg._attach import report
 from fabric_pg._collective import TorchCollective
 from fabric_pg._control.cause import name_ranks
 from fabric_pg._control.symptoms import fail_because_of
@@ -27,8 +28,9 @@ def restartable(
 ) -> Callable[..., T]:
     """For ``fabric.launch(restartable(train))``: after a failure, recover and call ``train`` again.
 
-    Its first argument is the Fabric, or a collective. Each call must set up its model and load its checkpoint, as on
-    any start. Groups that it has created are destroyed first. No rank returns until all have finished.
+    Its first argument is the Fabric, or a collective that it passes to a new Trainer. Each call must set up its model
+    and load its checkpoint, as on any start. Groups that it has created are destroyed first. No rank returns until all
+    have finished.
 
     Ctrl+C, ``sys.exit``, a requested stop and `MismatchError` are not retried.
 
@@ -59,7 +61,6 @@ class _Restartable(Generic[T]):
         collective = getattr(owner, "collective", owner)
         if not isinstance(collective, TorchCollective):
             raise TypeError("`restartable` needs a collective. Pass one to Fabric, as `plugins=[TorchCollective()]`.")
-        collective["world"]._channel()
         names, start = set(collective.groups), collective._generation
         with _quick_collections(), collective._expecting_recovery():
             while True:
@@ -68,10 +69,9 @@ class _Restartable(Generic[T]):
                     _wait_for_all(collective)
                     return result
                 except Exception as error:
-                    job = collective._job()
-                    if job is None or not (collective._is_open() or job.failure):
+                    if (job := collective._job()) is None or not collective._can_recover():
                         raise
-                    cause = fail_because_of(job, error)
+                    cause = fail_because_of(job, error) if collective._is_open() else None
                     job.is_reported = True
                     is_final = job.failure is None or job.failure.is_final
                     has_restarts = collective._generation - start < self._max_restarts
@@ -81,6 +81,9 @@ class _Restartable(Generic[T]):
                     if recovery is None:
                         raise
                     del cause
+                except BaseException as interruption:
+                    report(collective, interruption, close=False)
+                    raise
                 # Only now has the traceback let go of the attempt's variables.
                 gc.collect()
                 _tell_of(recovery, recovery.generation - start, self._max_restarts, time.monotonic() - job.failed_at)

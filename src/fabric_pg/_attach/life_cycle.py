@@ -14,7 +14,7 @@ from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DecisionGuard
 from fabric_pg._attach.hook import Attachable, Hook
 from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
 from fabric_pg._attach.named_groups import GatherGuard, ReduceGuard
-from fabric_pg._attach.renumbering import renumber
+from fabric_pg._attach.renumbering import Print, renumber
 from fabric_pg._attach.reporting import report
 from fabric_pg._attach.results import RemovalGuard, SaveGuard, StepGuard
 from fabric_pg._attach.trainer_signals import attach_to_signals, end_worker_on_sigterm
@@ -41,6 +41,7 @@ def attach(collective: Attachable, owner: Any, strategy: Any, package: str) -> N
     ]
     if is_fabric:
         hooks += [(_Launched, owner, "_wrap_with_setup"), (RankZeroFirst, owner, "rank_zero_first")]
+        hooks += [(Print, owner, "print")]
     else:
         hooks += [(_Run, owner, "_run"), (_OnException, strategy, "on_exception")]
         hooks += [(DecisionGuard, strategy, "reduce_boolean_decision"), (RemovalGuard, strategy, "remove_checkpoint")]

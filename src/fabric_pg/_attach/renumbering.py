@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from fabric_pg._attach.data_parallel import shard_samplers
-from fabric_pg._attach.hook import Attachable
+from fabric_pg._attach.hook import Attachable, Hook
 
 
 def renumber(collective: Attachable, strategy: Any) -> None:
@@ -19,6 +19,16 @@ def renumber(collective: Attachable, strategy: Any) -> None:
     for name in ("_set_world_ranks", "set_world_ranks"):
         getattr(strategy, name, _accept)()
     shard_samplers(collective, strategy)
+
+
+class Print(Hook):
+    """Fabric prints on local rank 0, which may be lost."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if (session := self._collective._session) is None or session.site.heritage is None:
+            self._original(*args, **kwargs)
+        elif session.job.roster.on_this_host()[0] == session.job.rank:
+            print(*args, **kwargs)
 
 
 def _accept(*args: Any, **kwargs: Any) -> None:

@@ -62,7 +62,7 @@ class Job:
         self.failure: Cause | None = None
         self.failed_at = 0.0
         self.ended_at_failure: list[int] = []
-        # Whether the process has been suspended since it last found the job to be well.
+        # Whether the process was suspended so lately that it would not yet have missed its peers.
         self.was_away = False
         # Whether the failure has reached this rank's program.
         self.is_reported = False

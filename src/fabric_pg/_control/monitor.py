@@ -25,7 +25,8 @@ class Monitor:
         assert job.line is not None
         self._job = job
         self._duties = duties
-        self._longest_gap = max(min(SUSPENDED_SECONDS, (heartbeat_timeout or math.inf) / 2), _LONGEST_TICK)
+        self._heartbeat_timeout = heartbeat_timeout or math.inf
+        self._woke_at = 0.0
         # Seconds for which this process has been running. A job that was suspended has missed no deadline.
         self._awake = 0.0
         self.pulse = Pulse(job, heartbeat_timeout, lambda: self._awake)
@@ -43,7 +44,7 @@ class Monitor:
         before = time.monotonic()
         while True:
             is_stopped, now = self._stopped.wait(_TICK), time.monotonic()
-            self._job.was_away |= now - before > self._longest_gap
+            self._note_gap(now - before)
             if is_stopped:
                 return
             elapsed, before = min(now - before, _LONGEST_TICK), now
@@ -52,6 +53,13 @@ class Monitor:
             except BaseException as error:
                 # Without a monitor no deadline would ever pass.
                 self._job.fail_with(error)
+
+    def _note_gap(self, seconds: float) -> None:
+        job = self._job
+        if seconds > max(min(SUSPENDED_SECONDS, self._heartbeat_timeout / 2), _LONGEST_TICK):
+            job.was_away, self._woke_at = True, self._awake
+        elif job.failure is None and self._awake - self._woke_at > 2 * (self._heartbeat_timeout + 10 * job.tick):
+            job.was_away = False
 
     def _tick(self, now: float, elapsed: float) -> None:
         self._awake += elapsed

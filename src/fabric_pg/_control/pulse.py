@@ -53,13 +53,10 @@ class Pulse:
         job = self._job
         if job.failure is not None:
             return
-        was_away = job.was_away
         if (alarms := board.alarms()) != self._alarms:
             if job.look_for_failure(board):
                 return
             self._answer(board, alarms)
-        if was_away:
-            job.was_away = False
         if self._visits % round(self._beat_interval / self.interval) == 0:
             board.beat(self._visits)
             self._end_hopeless_waits(board)

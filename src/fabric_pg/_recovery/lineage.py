@@ -48,5 +48,10 @@ class Lineage:
     def look_for_deaths(self) -> list[int]:
         ended = self.roster.ended(self.addresses)
         if time.monotonic() < self.is_witness_until:
-            self.dead.update(ended)
+            self.note_deaths(ended)
         return ended
+
+    def note_deaths(self, ended: Iterable[int]) -> None:
+        """A process at another address may have been cut off from this one, and have gone on before it ended."""
+        own = self.addresses[self.own_id].host
+        self.dead.update(peer for peer in ended if self.addresses[peer].host == own)

@@ -33,7 +33,9 @@ def count(ballots: Mapping[int, Ballot], members: Collection[int], ended: Iterab
     possible = set(members) - dead - set(ended)
     present = possible & ballots.keys()
     memberships = {tuple(lost) for ballot in ballots.values() for lost in ballot.memberships}
-    has_quorum = all(_is_quorum(present, set(range(founders)) - set(lost) - dead) for lost in memberships)
+    has_quorum = bool(present) and all(
+        _is_quorum(present, set(range(founders)) - set(lost) - dead) for lost in memberships
+    )
     return Count(sorted(present), sorted(possible - present), sorted(possible - present - suspects), has_quorum)
 
 

@@ -130,7 +130,7 @@ class Succession:
         lineage.is_witness_until = 0.0
         if not (job.was_away or is_suspect):
             members = lineage.members
-            lineage.dead.update(members[rank] for rank in job.ended_at_failure)
+            lineage.note_deaths(members[rank] for rank in job.ended_at_failure)
             lineage.is_witness_until = job.failed_at + timeout
         return job.failure
 
