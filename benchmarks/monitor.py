@@ -102,12 +102,22 @@ def store_load(size, seconds):
     return f"| {size} | {ticks[0] * 1000:.0f} | {load} | {max(delays) * 1000:,.0f} |"
 
 
+def share_of_a_long_wait(collective):
+    """Rank 1 comes 5 s late to a barrier."""
+    collective.barrier()
+    time.sleep(5 * collective.rank)
+    start, used = time.monotonic(), time.process_time()
+    collective.barrier()
+    return (time.process_time() - used) / (time.monotonic() - start)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--monitors", type=int, nargs="+", default=[16, 256, 1024])
     arguments = parser.parse_args()
     print("Idle, share of a core by rank:", ", ".join(f"{share:.2%}" for share in idle_share(arguments.seconds)))
+    print(f"Waiting in a call, with the monitor: {run(share_of_a_long_wait, 2)[0]:.2%}")
     print("| Monitors | Tick, ms | Requests a second, each | In all | Store, share of a core | All told, ms |")
     print("|---|---|---|---|---|---|")
     for size in arguments.monitors:

@@ -56,7 +56,7 @@ def test_a_healthy_host(tmp_path):
     assert code == 0
     for line in (
         r"Versions +python 3.*torch",
-        r"Transports +tcp",
+        r"Transports +shm, tcp",
         r"lo +up +127\.0\.0\.1.*<- chosen",
         "NCCL_DEBUG=INFO",
     ):

@@ -215,16 +215,16 @@ def test_lazy_ranks_connect_on_first_use(variable, argument, is_lazy):
 
     def work(rank):
         os.environ["TORCH_GLOO_LAZY_INIT"] = variable
-        fabric = launch("aaa", lazy_init=argument)
+        fabric = launch("aaaa", lazy_init=argument)
         fabric.collective.barrier()
         before = count()
         fabric.collective.barrier()
-        total = fabric.all_reduce(torch.ones(1000), reduce_op="sum")[0].item()
+        torch.distributed.all_to_all_single(taken := torch.zeros(4), torch.ones(4))
         grew = count() > before
         fabric.collective.teardown()
-        return total, grew
+        return taken.sum().item(), grew
 
-    assert in_processes(work, 3)[1:] == [(3, is_lazy)] * 2
+    assert in_processes(work, 4)[1:] == [(4, is_lazy)] * 3
 
 
 @needs_lazy

@@ -91,7 +91,7 @@ def test_status_counts_calls_bytes_and_time():
     (before, status), _, (_, outsider) = on_ranks(work, 3, groups={"pair": [0, 1]})
     assert (before.calls, list(status.groups)) == (0, ["world", "node", "pair"])
     world, pair = status.groups["world"], status.groups["pair"]
-    assert (world.calls, world.bytes, world.transport, world.backend) == (2, 1024 + 24, "tcp", "gloo")
+    assert (world.calls, world.bytes, world.transport, world.backend) == (2, 1024 + 24, "shm", "gloo")
     assert (pair.ranks, pair.calls, pair.bytes, outsider.groups["pair"].calls) == ((0, 1), 1, 16, 0)
     assert pair.waited > 0.5
     assert (status.calls, status.bytes, status.pending, status.failure) == (3, 1064, (), None)

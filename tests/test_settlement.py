@@ -77,7 +77,10 @@ def test_a_checkpoint_is_refused_if_it_may_hold_unreduced_data(is_told, tmp_path
 
 
 @pytest.mark.parametrize(("cut_off", "saved"), [("gradients", ["step=2.ckpt"]), ("weights", [])])
-def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off, saved, tmp_path):
+def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off, saved, tmp_path, monkeypatch):
+    # As under NCCL, the gradients are to go through the backend.
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "TCP")
+
     class Fails(Model):
         def on_train_start(self):
             self.gpu = Gpu()

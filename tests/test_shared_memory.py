@@ -4,19 +4,20 @@ import functools
 import json
 import os
 import random
-import signal
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, endings_of, in_processes, on_ranks, python
+from harness import ROOT, die, endings_of, in_processes, on_ranks, python
 
 from fabric_pg import GlooCollective, PeerFailedError, TorchCollective
 from fabric_pg._shm import native
 
+MPI = Path(sys.prefix, "mpi")
 WITHOUT_THE_MODULE = "import sys; sys.modules['fabric_pg._shm._native'] = None; "
 
 
@@ -89,7 +90,7 @@ def test_a_killed_member_is_noticed_without_the_monitor():
         collective._job().roster.neighbours = []
         collective.barrier()
         if collective.rank:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         collective.barrier()
 
     error = endings_of(work, 2, heartbeat_timeout=None)[0].error
@@ -192,8 +193,15 @@ def test_without_the_module_all_goes_over_gloo(tmp_path):
 
 @pytest.mark.parametrize("rival", ["mpi", "no-mpi"])
 def test_bench(rival, tmp_path):
+    if not (packages := next(MPI.glob("lib/*/site-packages"), None)):
+        pytest.skip("needs the Open MPI that `make test` installs")
+    variables = {
+        "PYTHONPATH": os.pathsep.join([*sys.path, str(packages)]),
+        "PATH": f"{MPI}/bin:{os.environ['PATH']}",
+        "MPI4PY_LIBMPI": f"{MPI}/lib",
+    }
     arguments = ["--sizes", "4", "64K", "--rounds=1", "--json", *["--no-mpi"] * (rival != "mpi")]
-    code, output = python("-m", "fabric_pg", "bench", *arguments, cwd=tmp_path)
+    code, output = python("-m", "fabric_pg", "bench", *arguments, cwd=tmp_path, **variables)
     assert code == 0, output
     found = json.JSONDecoder().raw_decode(output[output.index("{\n") :])[0]
     assert (found["transport"], len(found["rows"])) == ("shm", 17)

@@ -14,7 +14,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, endings_of_processes, error_of, event, in_processes, logged, soon, stay_away
+from harness import FOREVER, die, endings_of_processes, error_of, event, in_processes, logged, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
 from models import Model, new_fabric, new_trainer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -22,10 +22,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, _compat
 
 pytestmark = pytest.mark.usefixtures("either_transport")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def verdicts(endings):
@@ -154,7 +150,7 @@ def test_our_barrier_against_lightnings_call_is_a_circle(wait):
 
 
 @pytest.mark.parametrize("stray", ["ours", "lightning's"])
-def test_a_stray_barrier_against_backward_blames_no_bystander(stray):
+def test_a_stray_barrier_against_backward_blames_no_bystander(stray, either_transport):
     def train(fabric):
         call = backward(fabric)
         dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=2))
@@ -163,11 +159,10 @@ def test_a_stray_barrier_against_backward_blames_no_bystander(stray):
         call()
 
     error = endings_of_processes(lambda _: new_fabric(3).launch(train), 3)[0].error
-    assert type(error) is CollectiveTimeoutError
-    if stray == "ours":
+    assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
+    if stray == "ours" or either_transport == "shm":
         assert "in a circle" in str(error)
     else:
-        assert error.ranks == (1,)
         assert re.search(r"ranks 0, 2 +all_reduce .*\n  rank 1 +barrier +test_torch_calls.py", str(error))
 
 
@@ -281,7 +276,7 @@ def test_a_killed_rank_is_named_in_fit_and_the_hooks_run():
 
 
 @pytest.mark.parametrize("variant", ["plain", "sparse", "unused", "static", "hook", "join"])
-def test_ddp_computes_the_same_bits_as_without_the_plugin(variant):
+def test_ddp_computes_the_same_as_without_the_plugin(variant, either_transport):
     options = {"unused": {"find_unused_parameters": True}, "static": {"static_graph": True}}.get(variant, {})
 
     def train(fabric):
@@ -296,13 +291,27 @@ def test_ddp_computes_the_same_bits_as_without_the_plugin(variant):
                 optimizer.zero_grad()
                 fabric.backward(model(torch.tensor([fabric.global_rank])).square().sum())
                 optimizer.step()
-        return [parameter.tolist() for parameter in net.parameters()]
+        return [parameter.detach() for parameter in net.parameters()]
 
     ours = in_processes(lambda _: new_fabric(3, strategy=DDPStrategy(**options)).launch(train), 3)
     stock = in_processes(
         lambda _: L.Fabric(accelerator="cpu", strategy=DDPStrategy(**options), devices=3).launch(train), 3
     )
-    assert ours == stock
+    # Shared memory adds in another order.
+    torch.testing.assert_close(ours, stock, atol=0, rtol=1e-5 * (either_transport == "shm"))
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_ddp_leaves_gloo_out_where_it_can(has_hook, either_transport):
+    def train(fabric):
+        model, gloo = fabric.setup(torch.nn.Linear(1, 1)), _compat.backends_of(dist.group.WORLD)[0]
+        if has_hook:
+            model._forward_module.register_comm_hook(None, fp16_compress_hook)
+        loss, before = model(torch.tensor([2.0 * fabric.global_rank])), _compat.count_calls(gloo)
+        fabric.backward(loss)
+        return model.weight.grad.item(), _compat.count_calls(gloo) - before
+
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, has_hook or either_transport == "tcp")] * 2
 
 
 def test_a_ddp_module_can_be_copied_saved_and_freed():

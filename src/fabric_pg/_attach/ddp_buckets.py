@@ -33,6 +33,7 @@ class Buckets:
     def reduce(self, tensors: list[Tensor]) -> NativeWork:
         """The future never fails, which would lose the error's type. The reducer just never gets to wait for it."""
         channel, source = self._channel, self._channel.job.program.line()
+        timeout = _compat.timeout_of(channel.hand_out_process_group())
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
 
         def plan() -> Plan[Tensor]:
@@ -41,7 +42,7 @@ class Buckets:
             return plan
 
         def run() -> None:
-            channel.run(plan, None)
+            channel.run(plan, timeout)
             future.set_result(tensors)
 
         self._lane.queue(turn := Outcome(run))

@@ -1,6 +1,6 @@
 """Who waits for whom, and who is at the end of that chain. Pure functions."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from fabric_pg._control.blame import Reports, awaited, blocked_by, for_disagreement, place
@@ -34,7 +34,7 @@ def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb:
     late = awaited(rank, wait, reports)
     if not late:
         return Delay("All members have arrived, but the data has not. Is the network slow or broken?", ())
-    waits_for = {rank: late}
+    waits_for, calls = {rank: late}, {rank: wait}
     # Ranks that wait for the same ranks in the same call share a line.
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
     rows[name_ranks(late), ""] = sorted({rank, *_in_same_call(wait, reports)})
@@ -45,7 +45,8 @@ def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb:
             waits_for[peer] = list(blockers)
             reached.extend(other for other in blockers if other not in waits_for)
             if blockers:
-                rows[name_ranks(blockers), f" in {place(next(iter(blockers.values())))}"].append(peer)
+                calls[peer] = next(iter(blockers.values()))
+                rows[name_ranks(blockers), f" in {place(calls[peer])}"].append(peer)
     lines = [f"  {name_ranks(who)} wait{'s' * (len(who) == 1)} for {whom}{call}" for (whom, call), who in rows.items()]
     del lines[_MOST_LINES:]
     if culprits := sorted(peer for peer, blockers in waits_for.items() if not blockers):
@@ -53,7 +54,8 @@ def explain(rank: int, wait: WaitReport, reports: Reports, roster: Roster, verb:
         return Delay("\n".join(lines), tuple(culprits))
     circle = " -> ".join(map(str, _one_circle(rank, waits_for)))
     lines.append(f"They wait for each other in a circle: {circle}. Make these calls in one order on all ranks.")
-    return Delay("\n".join(lines), _without_bystanders(waits_for), is_hopeless=True)
+    calls |= dict.fromkeys(_in_same_call(wait, reports), wait)
+    return Delay("\n".join(lines), _strays(_without_bystanders(waits_for), calls), is_hopeless=True)
 
 
 def _crossed_calls(wait: WaitReport, reports: Reports) -> Delay | None:
@@ -101,6 +103,14 @@ def _one_circle(rank: int, waits_for: dict[int, list[int]]) -> list[int]:
         path[rank] = len(path)
         rank = waits_for[rank][0]
     return [*list(path)[path[rank] :], rank]
+
+
+def _strays(circle: tuple[int, ...], calls: dict[int, WaitReport]) -> tuple[int, ...]:
+    """If most of the circle are in one call, the others. Else all."""
+    places = {rank: (calls[rank]["key"], calls[rank]["number"]) for rank in circle}
+    ((commonest, count),) = Counter(places.values()).most_common(1)
+    has_majority = commonest[1] is not None and len(circle) > count > len(circle) / 2
+    return tuple(rank for rank in circle if not (has_majority and places[rank] == commonest))
 
 
 def _without_bystanders(waits_for: dict[int, list[int]]) -> tuple[int, ...]:
