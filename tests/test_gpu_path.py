@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op
 from gradients import CASES, compare
-from harness import endings_of, error_of, on_ranks, stay_away
+from harness import endings_of, error_of, in_processes, on_ranks, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, TorchCollective, _compat, _connector
 from fabric_pg._ops.gpu_calls import GpuCalls
@@ -50,6 +50,18 @@ def test_it_equals_one_process(check):
         return check_cases(collective["world"], cases), channel.gpu.was_used
 
     assert on_ranks(work, 3, check=check) == [(len(cases), True)] * 3
+
+
+def test_an_nccl_job_recovers_with_new_communicators():
+    def work(rank):
+        with pretend_to_have_nccl(groups={"pair": [0, 1]}) as collective:
+            former = collective["pair"].group
+            collective.barrier()
+            collective.abort() if rank else stay_away(collective)
+            collective.recover()
+            return collective["pair"].group is former, collective.status().groups["pair"].backend, collective.sum(1)
+
+    assert in_processes(work, 2) == [(False, "nccl", 2)] * 2
 
 
 def test_gradients_equal_one_process():

@@ -81,6 +81,30 @@ def test_an_object_makes_no_cuda_context_on_its_receiver():
     assert on_ranks(share_a_cuda_tensor, 2, backend="nccl") == [("cuda", True), ("cpu", False)]
 
 
+def outlive(victim, is_killed, collective):
+    share_the_gpu(collective.rank)
+    groups = [collective["world"], collective["dp"]]
+
+    def totals():
+        dist.all_reduce(count := torch.ones((), device="cuda"))
+        return [count.item(), *(group.all_reduce(torch.ones((), device="cuda"), timeout=30).item() for group in groups)]
+
+    totals()
+    try:
+        if collective.rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL) if is_killed else 1 / 0
+        while True:
+            totals()
+    except Exception:
+        return collective.recover().lost, totals()
+
+
+@pytest.mark.parametrize(("victim", "is_killed"), [(1, False), (1, True), (0, True)])
+def test_recovery(victim, is_killed):
+    endings = endings_of(functools.partial(outlive, victim, is_killed), 3, backend="nccl", mesh={"dp": -1})
+    assert endings[2].value == ((victim,) * is_killed, [3 - is_killed] * 3), endings[2].trace
+
+
 def stuck_in_two_groups(collective):
     share_the_gpu(collective.rank)
     for name in ("world", "pair"):

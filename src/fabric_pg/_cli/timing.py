@@ -51,10 +51,12 @@ def _take_turns(contenders: Mapping[str, Contender], task: Task, collective: Tor
             contender()
         return collective.max((time.perf_counter() - start) / calls)
 
-    calls = {
-        name: max(round(_TURN_SECONDS / min(seconds_per_call(it, 1) for _ in range(3))), 1)
-        for name, it in contenders.items()
-    }
+    calls = dict.fromkeys(contenders, 1)
+    # A short turn is mostly the ranks' uneven start, so it takes a few to find the right length.
+    for _ in range(4):
+        calls = {
+            name: max(round(_TURN_SECONDS / seconds_per_call(it, calls[name])), 1) for name, it in contenders.items()
+        }
     rounds = [{name: seconds_per_call(it, calls[name]) for name, it in contenders.items()} for _ in range(task.rounds)]
     return {name: round(statistics.median(it[name] for it in rounds) * 1e6, 2) for name in contenders}
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from fabric_pg._ops.values.lanes import Number
 
 # Up to this many floats of one dtype travel as float64, and so in one exchange with the numbers and the weight.
 _FEW = 1024
+
+# Its stub says that it returns nothing.
+_unbind_copy: Any = torch.unbind_copy
 
 Weight = float | Tensor
 
@@ -87,7 +90,7 @@ def _unflatten(row: Tensor, models: Sequence[Tensor]) -> Sequence[Tensor]:
     if len(models) == 1:
         return [row.view(models[0].shape).detach()]
     if all(model.ndim == 0 for model in models):
-        return [part.clone() for part in row.unbind()]
+        return list(_unbind_copy(row))
     parts = row.split([model.numel() for model in models])
     return [part.view(model.shape).clone() for part, model in zip(parts, models, strict=True)]
 
