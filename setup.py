@@ -1,6 +1,7 @@
 """The one thing that pyproject.toml cannot say: a C module that the package can do without."""
 
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -16,7 +17,8 @@ SHARED_MEMORY = Extension(
     optional=True,
 )
 
-if sys.platform == "linux":
+# A Python without the GIL has no stable ABI.
+if sys.platform == "linux" and not sysconfig.get_config_var("Py_GIL_DISABLED"):
     setup(ext_modules=[SHARED_MEMORY], options={"bdist_wheel": {"py_limited_api": "cp310"}})
 else:
     setup()

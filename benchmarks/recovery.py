@@ -49,7 +49,7 @@ def struck_once(fabric, fault, victim, delay, struck):
 
 
 def struck_often(fabric, count, found):
-    generation = fabric.collective._generation
+    generation = fabric.collective.status().generation
     if generation in (1, count):
         time.sleep(1)
         gc.collect()

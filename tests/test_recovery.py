@@ -1,11 +1,13 @@
 """`recover()`, with real faults."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
 import os
 import pickle
 import signal
+import threading
 import time
 
 import psutil
@@ -18,12 +20,13 @@ from harness import die, endings_of, error_of, event, freeze, in_processes, on_r
 from fabric_pg import AbortedError, CollectiveError, GroupClosedError, PeerFailedError, TorchCollective
 from fabric_pg._control.board import client_behind
 from fabric_pg._recovery import election, quorum
+from fabric_pg._recovery.succession import Succession
 from fabric_pg._session import Session
 
 KILLED = "ended with exit code -9"
 
 
-def after_fault(collective, victims, fault=die, **arguments):
+def after_fault(collective, victims, fault=die, recover=None, **arguments):
     """Strike the victims, and recover on the others."""
     collective.barrier()
     try:
@@ -32,7 +35,7 @@ def after_fault(collective, victims, fault=die, **arguments):
         while True:
             collective.all_reduce(torch.ones(100_000))
     except (CollectiveError, ZeroDivisionError):
-        return collective.recover(**arguments)
+        return (recover or collective.recover)(**arguments)
 
 
 def values_of(endings):
@@ -195,6 +198,72 @@ def test_a_frozen_rank_finds_itself_left_out(victim, wakes):
     left_out = (PeerFailedError, wakes == "meanwhile", wakes != "meanwhile")
     expected = [left_out if rank == victim else ((victim,), 2) for rank in range(3)]
     assert values_of(endings_of(work, 3, heartbeat_timeout=2)) == expected
+
+
+def test_a_chair_that_froze_after_its_decision_does_not_go_on_too():
+    def work(collective):
+        def freeze_first(*arguments):
+            Succession._next_site = next_site
+            if os.fork() == 0:
+                os.closerange(3, 4096)
+                time.sleep(8)
+                os.kill(os.getppid(), signal.SIGCONT)
+                os._exit(0)
+            freeze()
+            return next_site(*arguments)
+
+        if collective.rank == 0:
+            next_site, Succession._next_site = Succession._next_site, freeze_first
+        return after_fault(collective, [1], collective.abort, timeout=10).lost
+
+    chair, *others = endings_of(work, 3, heartbeat_timeout=2)
+    assert (type(chair.error), values_of(others)) == (PeerFailedError, [(0,)] * 2)
+
+
+def test_a_pause_that_the_job_has_outlived_is_forgotten():
+    def work(collective):
+        if collective.rank:
+            # It holds the GIL.
+            ctypes.PyDLL(None).sleep(3)
+            time.sleep(4)
+        return after_fault(collective, [0]).lost
+
+    assert values_of(endings_of(work, 2)) == [KILLED, (0,)]
+
+
+def test_a_forked_child_does_not_keep_the_standby_port():
+    is_over = event()
+
+    def work(collective):
+        collective.barrier()
+        if collective.rank == 2:
+            return is_over.wait(60)
+        after_fault(collective["pair"], [0], collective.abort, recover=collective.recover, timeout=2)
+        (child := multiprocessing.get_context("fork").Process(target=is_over.wait, args=(60,))).start()
+        generation = after_fault(collective, [0], collective.abort).generation
+        is_over.set()
+        child.join()
+        return generation
+
+    assert values_of(endings_of(work, 3, groups={"pair": [0, 1]})) == [2, 2, True]
+
+
+def test_no_thread_is_left_waiting_for_a_store_that_a_child_keeps_open():
+    def die_and_leave_a_child():
+        if os.fork() == 0:
+            is_over.wait(60)
+            os._exit(0)
+        die()
+
+    def work(collective):
+        after_fault(collective, [0], die_and_leave_a_child)
+        threads = [thread.name for thread in threading.enumerate()]
+        collective.barrier()
+        is_over.set()
+        return threads.count("fabric_pg-store")
+
+    is_over = event()
+    assert values_of(endings_of(work, 3)) == [KILLED, 1, 1]
 
 
 def test_a_slow_rank_is_waited_for_until_the_timeout():

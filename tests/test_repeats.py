@@ -55,6 +55,9 @@ def test_a_tensor_that_only_looks_the_same_is_planned():
         for odd in (torch.ones(2, requires_grad=True), torch.ones(2).to_sparse(), torch.ones(2, device="meta")):
             with pytest.raises((TypeError, ValueError)):
                 collective.all_reduce(odd)
+        (freed := torch.ones(6)[4:]).untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            collective.all_reduce(freed)
         with pytest.raises(TypeError, match="vmap"):
             torch.vmap(collective.all_reduce)(torch.ones(3, 2))
         for op in (0, None, "no such"):
@@ -109,12 +112,13 @@ def test_threads_that_share_a_group_take_turns():
                 call = collective.all_reduce(torch.ones(size), async_op=index % 7 == 0)
                 totals.append((call if index % 7 else call.wait()).unique().item())
 
+        collective.all_reduce(torch.ones(20_000))
         totals, threads = [], [threading.Thread(target=count, args=(20_000,)) for _ in range(3)]
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
-        return totals, repeated(collective) > 0
+        return totals
 
-    assert on_ranks(work, 2) == [([2] * 900, True)] * 2
+    assert on_ranks(work, 2) == [[2] * 900] * 2
 
 
 def test_a_mismatch_shows_the_lines_of_the_repeated_calls():

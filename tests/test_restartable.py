@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import multiprocessing
+import os
 import re
 import signal
 import sys
@@ -11,9 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 import lightning as L
 import pytest
 import torch
-from harness import ROOT, die, endings_of, endings_of_processes, free_port, in_processes, isolated, logged, python
+from harness import (
+    ROOT,
+    die,
+    endings_of,
+    endings_of_processes,
+    error_of,
+    event,
+    free_port,
+    freeze,
+    in_processes,
+    isolated,
+    logged,
+    python,
+)
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Model, new_fabric, new_trainer
+from torch.utils.data import DataLoader
 
 from fabric_pg import MismatchError, PeerFailedError, TorchCollective, restartable
 
@@ -46,6 +62,62 @@ def test_each_attempt_starts_afresh_and_logs_one_line(caplog):
         f"PeerFailedError: rank {rank} _ raised KeyError: 'no such batch'"
         for rank in range(2)
     ]
+
+
+def test_a_later_launch_keeps_the_new_ranks_and_can_recover_too():
+    def look(fabric, faults):
+        fabric.barrier()
+        if (fault := faults.pop(fabric.global_rank, None)) and not fabric.collective.status().generation % 2:
+            fault()
+        (batch,) = fabric.setup_dataloaders(DataLoader(torch.arange(12), batch_size=12))
+        return sorted(fabric.collective.cat(batch).tolist()), fabric.collective["listed"].ranks
+
+    def work(rank):
+        fabric = new_fabric(3, groups={"listed": [2, 1]})
+        results = [fabric.launch(restartable(look), {1: die}), fabric.launch(look, {})]
+        recovery = fabric.launch(lambda fabric: fabric.collective.recover())
+        return results, recovery.generation, recovery.lost
+
+    expected = ([(list(range(12)), (1,))] * 2, 2, ())
+    assert [ending.value for ending in endings_of_processes(work, 3)] == [expected, None, expected]
+
+
+def test_a_rank_that_was_left_out_does_not_save(tmp_path):
+    def train(fabric):
+        generation = fabric.collective.status().generation
+        if fabric.global_rank == generation == 0:
+            pid.value = os.getpid()
+            freeze()
+        fabric.save(tmp_path / "last.ckpt", {"generation": generation})
+        if fabric.global_rank == 0:
+            os.kill(pid.value, signal.SIGCONT)
+            assert has_given_up.wait(60)
+
+    def work(rank):
+        try:
+            new_fabric(3, heartbeat_timeout=2).launch(restartable(train))
+        finally:
+            has_given_up.set()
+
+    pid, has_given_up = multiprocessing.RawValue("i"), event()
+    assert [type(it.error) for it in endings_of_processes(work, 3)] == [PeerFailedError, type(None), type(None)]
+    assert torch.load(tmp_path / "last.ckpt") == {"generation": 1}
+
+
+def test_a_trainer_that_has_got_sigterm_is_not_restarted():
+    def fault():
+        signal.raise_signal(signal.SIGTERM)
+        raise OSError
+
+    def work(rank):
+        def fit(collective):
+            attempts.append(None)
+            new_trainer(plugin=collective, max_epochs=4).fit(Fragile(fault if rank else lambda: None))
+
+        attempts = []
+        return type(error_of(lambda: restartable(fit)(TorchCollective()))[0]), len(attempts)
+
+    assert in_processes(work, 2) == [(PeerFailedError, 1), (OSError, 1)]
 
 
 def attempts_and_errors(fault, **limits):

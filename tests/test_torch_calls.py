@@ -301,17 +301,32 @@ def test_ddp_computes_the_same_as_without_the_plugin(variant, either_transport):
     torch.testing.assert_close(ours, stock, atol=0, rtol=1e-5 * (either_transport == "shm"))
 
 
-@pytest.mark.parametrize("has_hook", [False, True])
-def test_ddp_leaves_gloo_out_where_it_can(has_hook, either_transport):
+def test_two_models_in_one_backward_pass_keep_their_gradients_apart():
+    def train(fabric):
+        models, found = [fabric.setup(torch.nn.Linear(1, 50_000, bias=False)) for _ in range(2)], set()
+        for _ in range(100):
+            (models[0](torch.ones(1)) + models[1](torch.full([1], 100.0))).sum().backward()
+            found.add(tuple(model.weight.grad.mean().item() for model in models))
+            for model in models:
+                model.zero_grad()
+        return found
+
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [{(1, 100)}] * 2
+
+
+@pytest.mark.parametrize("hook", [None, "python", "built-in"])
+def test_ddp_leaves_gloo_out_where_it_can(hook, either_transport):
     def train(fabric):
         model, gloo = fabric.setup(torch.nn.Linear(1, 1)), _compat.backends_of(dist.group.WORLD)[0]
-        if has_hook:
+        if hook == "built-in":
+            model._forward_module._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        if hook == "python":
             model._forward_module.register_comm_hook(None, fp16_compress_hook)
         loss, before = model(torch.tensor([2.0 * fabric.global_rank])), _compat.count_calls(gloo)
         fabric.backward(loss)
         return model.weight.grad.item(), _compat.count_calls(gloo) - before
 
-    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, has_hook or either_transport == "tcp")] * 2
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, bool(hook) or either_transport == "tcp")] * 2
 
 
 def test_a_ddp_module_can_be_copied_saved_and_freed():

@@ -106,7 +106,8 @@ class TorchCollective(Operations, _attach.Attachable):
         self._scope = scope
         self._session = None
         self._lineage = None
-        self._recoveries_expected = 0
+        self._recovery_timeouts = []
+        self._is_terminating = False
         self._strategies = weakref.WeakSet()
         self._own_group = WORLD
         self._is_attached = False
@@ -316,17 +317,13 @@ class TorchCollective(Operations, _attach.Attachable):
         if self._session is None and (self._sole_device is not None or self._would_borrow()):
             self.setup()
 
-    @property
-    def _generation(self) -> int:
-        return 0 if self._lineage is None else self._lineage.generation
-
     @contextlib.contextmanager
-    def _expecting_recovery(self) -> Iterator[None]:
-        self._recoveries_expected += 1
+    def _expecting_recovery(self, timeout: float) -> Iterator[None]:
+        self._recovery_timeouts.append(timeout)
         try:
             yield
         finally:
-            self._recoveries_expected -= 1
+            self._recovery_timeouts.remove(timeout)
 
     def _can_recover(self) -> bool:
         """Not before the ranks have met, nor after an orderly end."""
@@ -343,10 +340,16 @@ class TorchCollective(Operations, _attach.Attachable):
             session.job.require_own_process()
         if session is None or not self._can_recover():
             raise self._scope.not_open()
-        with self._opening, self._expecting_recovery():
+        with self._opening, self._expecting_recovery(timeout):
             self._lineage, own_group = self._lineage or lineage_of(session), self._own_group
             succession = Succession(session, self._settings, self._scope, self._lineage, self._take_session)
-            recovery = succession.run(sys.exc_info()[1], min_ranks, timeout, names, may_stop)
+            recovery = succession.run(
+                sys.exc_info()[1],
+                min_ranks,
+                timeout,
+                names,
+                lambda: may_stop and (self._scope.is_stop_requested or self._is_terminating),
+            )
         if recovery is not None:
             self._own_group = own_group if own_group in self.groups else WORLD
             for strategy in self._strategies:
@@ -358,8 +361,22 @@ class TorchCollective(Operations, _attach.Attachable):
 
     def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
         self._scope.is_stop_requested &= self._session is None
-        self._lineage = None
-        self._take_session(session := Session(self._settings, self._scope, site))
+        lineage, last, settings = self._lineage, self._session, self._settings
+        if (
+            lineage
+            and last
+            and last.launch.binding
+            and site.default_group == "borrowed"
+            and lineage.default_group() is dist.group.WORLD
+        ):
+            # It runs on what a recovery has left of the job.
+            site, settings = (
+                replace(site, heritage=lineage.heritage(last.launch.binding, False)),
+                lineage.adapt(settings),
+            )
+        else:
+            self._lineage = None
+        self._take_session(session := Session(settings, self._scope, site))
         try:
             begin(session)
         except BaseException:
@@ -418,7 +435,7 @@ class TorchCollective(Operations, _attach.Attachable):
 
 _OWN_ATTRIBUTES = (
     "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
-    "_lineage", "_recoveries_expected", "_strategies",
+    "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies",
 )  # fmt: skip
 
 

@@ -77,7 +77,7 @@ class Launch:
     def settle_network(self, site: Site, negotiation: Negotiation, needs_gloo: bool) -> None:
         self._bind(site, negotiation.require_binding() if needs_gloo else negotiation.find_binding())
         host = self.binding.endpoints[0].address if isinstance(self.binding, Binding) else ""
-        own = self.reserve(standby.Address(host or negotiation.own_route(), 0)) if site.size > 1 else ("127.0.0.1", 0)
+        own = self._reserve(standby.Address(host or negotiation.own_route(), 0)) if site.size > 1 else ("127.0.0.1", 0)
         notes = negotiation.exchange([*own, secrets.token_hex(16)])
         self.standby_addresses = {rank: standby.Address(*note[:2]) for rank, note in notes.items()}
         self.token = notes[0][2]
@@ -86,7 +86,7 @@ class Launch:
         """In place of `meet` and `settle_network`, for a generation after the first."""
         assert site.heritage is not None
         job, wait = self._job, Wait.at_launch("launch", site.size, site.launch_timeout)
-        job.roster = site.heritage.roster
+        job.roster, job.generation = site.heritage.roster, site.heritage.generation
         self._bind(site, site.heritage.binding)
         job.ledger.begin(wait)
         with failing_the_job(job, wait):
@@ -97,7 +97,7 @@ class Launch:
                 meet(job, wait, None)
         job.ledger.end(wait)
 
-    def reserve(self, address: standby.Address) -> standby.Address:
+    def _reserve(self, address: standby.Address) -> standby.Address:
         holder = self._until_closed.enter_context(standby.reserve(address))
         return address._replace(port=holder.getsockname()[1])
 

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from fabric_pg._arguments import Duration, as_count, as_seconds
 from fabric_pg._attach import report
 from fabric_pg._collective import TorchCollective
@@ -61,8 +63,8 @@ class _Restartable(Generic[T]):
         collective = getattr(owner, "collective", owner)
         if not isinstance(collective, TorchCollective):
             raise TypeError("`restartable` needs a collective. Pass one to Fabric, as `plugins=[TorchCollective()]`.")
-        names, start = set(collective.groups), collective._generation
-        with _quick_collections(), collective._expecting_recovery():
+        names, restarts = set(collective.groups), 0
+        with _quick_collections(), collective._expecting_recovery(self._timeout):
             while True:
                 try:
                     result = self._fn(owner, *args, **kwargs)
@@ -74,7 +76,7 @@ class _Restartable(Generic[T]):
                     cause = fail_because_of(job, error) if collective._is_open() else None
                     job.is_reported = True
                     is_final = job.failure is None or job.failure.is_final
-                    has_restarts = collective._generation - start < self._max_restarts
+                    has_restarts = restarts < self._max_restarts
                     recovery = self._recover(collective, names) if has_restarts and not is_final else None
                     if recovery is None and cause is not None:
                         raise cause from error
@@ -86,7 +88,10 @@ class _Restartable(Generic[T]):
                     raise
                 # Only now has the traceback let go of the attempt's variables.
                 gc.collect()
-                _tell_of(recovery, recovery.generation - start, self._max_restarts, time.monotonic() - job.failed_at)
+                # NCCL takes its memory from outside torch's cache.
+                torch.cuda.empty_cache()
+                restarts += 1
+                _tell_of(recovery, restarts, self._max_restarts, time.monotonic() - job.failed_at)
 
     def _recover(self, collective: TorchCollective, names: set[str]) -> Recovery | None:
         """None if some rank has asked to stop."""

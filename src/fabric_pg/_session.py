@@ -21,6 +21,7 @@ from fabric_pg import _compat, _mesh
 from fabric_pg._compat import GlooRequest
 from fabric_pg._connector import Connector, require_backend
 from fabric_pg._control.abort import REAP_SECONDS, AbortState, abort_at_once, run_steps
+from fabric_pg._control.board import client_behind
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
@@ -28,6 +29,7 @@ from fabric_pg._control.process_exit import ExitHook, is_failure, set_the_exit_c
 from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._hosting import StoreHost
 from fabric_pg._launch import Launch
+from fabric_pg._network.hanging_up import hang_up_on
 from fabric_pg._network.offers import Binding
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
@@ -89,7 +91,7 @@ class Session:
                 self.launch.resume(self.site)
             elif self.launch.binding is None:
                 self.launch.settle_network(self.site, self.launch.meet(self.site), self._needs_gloo())
-            if self.site.default_group == "owned" or (self.site.heritage and self.site.default_group == "borrowed"):
+            if self.site.default_group == "owned" or (self.site.heritage and self.site.heritage.lacks_default_group):
                 self.launch.create_default_group(self.site)
             try:
                 require_fit(self.settings, self.site.rank, self.site.size, self.site.backend)
@@ -236,10 +238,12 @@ class Session:
         aborts += [functools.partial(self._abort_group, group) for group in groups]
         if isinstance(self.launch.binding, Binding) and self.launch.binding.is_lazy:
             aborts.append(self._abort_lazy_backends)
+        if self.job.has_lost_store and site.store is not None and (client := client_behind(site.store)):
+            aborts.append(functools.partial(hang_up_on, client.host, client.port))
         self.job.are_groups_aborted = abort_at_once(aborts, Deadline(self.settings.teardown_timeout))
         self.settlement.note_abort()
         del groups, aborts
-        run_steps(self.settings.on_abort, AbortState(site.rank, site.size, site.generation, cause.error()))
+        run_steps(self.settings.on_abort, AbortState(site.rank, site.size, self.job.generation, cause.error()))
 
     def _abort_group(self, group: ProcessGroup) -> None:
         if _compat.backend_name(group) == "nccl":

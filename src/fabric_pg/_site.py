@@ -37,8 +37,12 @@ class Heritage(NamedTuple):
     """What a generation after the first need not find out again."""
 
     generation: int
+    # What each rank was in the first.
+    ids: list[int]
     roster: Roster
     binding: Binding | Cause
+    # False when a recovered job is opened once more, after an orderly end.
+    lacks_default_group: bool
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,6 @@ class Site:
     is_attached: bool = False
     device_type: str = "cpu"
     heritage: Heritage | None = None
-
-    @property
-    def generation(self) -> int:
-        return 0 if self.heritage is None else self.heritage.generation
 
     @property
     def launch_timeout(self) -> float:

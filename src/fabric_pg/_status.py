@@ -62,6 +62,7 @@ class Status:
     pending: tuple[PendingCall, ...]
     failure: str | None
     stop_requested: bool
+    generation: int
 
     @property
     def calls(self) -> int:
@@ -92,7 +93,8 @@ def snapshot(scope: Scope) -> Status:
     pending = tuple(map(_describe_wait, job.ledger.pending())) if job is not None and scope.is_open else ()
     channels = list(scope.channels.values())
     groups = Groups(tuple(_describe_channel(channel, pending) for channel in channels))
-    return Status(groups, pending, job.failure.message if job and job.failure else None, scope.is_stop_requested)
+    failure = job.failure.message if job and job.failure else None
+    return Status(groups, pending, failure, scope.is_stop_requested, job.generation if job else 0)
 
 
 def _describe_wait(wait: Wait) -> PendingCall:

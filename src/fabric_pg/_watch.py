@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import time
 from collections.abc import Callable, Iterator
 
 from fabric_pg._control.abort import REAP_SECONDS
@@ -14,6 +15,7 @@ from fabric_pg._control.signals import ARRIVALS, Handler
 from fabric_pg._control.termination import Termination
 from fabric_pg._settings import Settings
 from fabric_pg._site import Site
+from fabric_pg._threads import Deadline
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 
 log = logging.getLogger("fabric_pg")
@@ -56,6 +58,14 @@ class Watch:
     def stop(self) -> None:
         self._stop_signals.clear()
         self._undo.close()
+
+    def may_be_left_out(self, timeout: float) -> bool:
+        """By a recovery with this `timeout`. After a suspension, it waits until that is known."""
+        job, monitor = self._job, self._monitor
+        if monitor is None:
+            return False
+        Deadline(timeout).poll_until(lambda: job.failure is not None or not monitor.may_have_been_missed)
+        return job.failure is not None and (monitor.may_have_been_missed or time.monotonic() > job.failed_at + timeout)
 
     def stop_grace(self) -> None:
         """After `stop`, for a job that is to go on."""

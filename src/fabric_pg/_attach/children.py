@@ -4,10 +4,13 @@ Its observer thread kills all ranks within 5 s of a child's failure, in the midd
 """
 
 import atexit
+import contextlib
 import math
 import subprocess
 import threading
 from typing import Any
+
+import psutil
 
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._control.process_exit import set_the_exit_code
@@ -38,7 +41,7 @@ class _PatientRound:
 
     def __call__(self) -> bool:
         codes = [child.poll() for child in self._members()]
-        if not any(codes) or self._collective._recoveries_expected:
+        if not any(codes) or self._collective._recovery_timeouts:
             self._patience = None
             return None not in codes and not any(codes)
         self._patience = self._patience or Deadline(self._grace)
@@ -58,28 +61,36 @@ class _PatientRound:
     def _end_children(self) -> None:
         """A frozen or hanging child would outlive a failed job, and keep its GPU."""
         job, lineage, members = self._collective._job(), self._collective._lineage, self._members()
+        spared = []
         if lineage is not None and lineage.is_left_out:
             # They may be going on, and whoever has started the job waits for this process alone.
-            Deadline(math.inf).poll_until(lambda: self._have_ended(members) or self._has_finished(members))
-            Deadline(self._grace).poll_until(lambda: self._have_ended(members))
-            if self._has_finished(members):
+            if _code_of_the_last(members) == 0:
                 set_the_exit_code(0)
         elif job is not None and (job.failure or job.later_failure):
-            Deadline(self._grace).poll_until(lambda: self._have_ended(members))
+            Deadline(self._grace).poll_until(lambda: all(child.poll() is not None for child in members))
         else:
-            self._kill([child for child in self._children if child not in members])
-            return
-        self._kill(self._children)
+            spared = members
+        for child in self._children:
+            if child not in spared:
+                child.kill()
 
-    @staticmethod
-    def _have_ended(children: list[subprocess.Popen[bytes]]) -> bool:
-        return all(child.poll() is not None for child in children)
 
-    @staticmethod
-    def _has_finished(children: list[subprocess.Popen[bytes]]) -> bool:
-        return any(child.poll() == 0 for child in children)
+def _code_of_the_last(children: list[subprocess.Popen[bytes]]) -> int | None:
+    """Waits for all but the frozen ones. Those that were lost have ended before those that went on."""
+    code, running = None, list(children)
 
-    @staticmethod
-    def _kill(children: list[subprocess.Popen[bytes]]) -> None:
-        for child in children:
-            child.kill()
+    def are_done() -> bool:
+        nonlocal code
+        if ended := [child for child in running if child.poll() is not None]:
+            code = min((child.returncode for child in ended), key=abs)
+            running[:] = [child for child in running if child not in ended]
+        return all(map(_is_frozen, running))
+
+    Deadline(math.inf).poll_until(are_done)
+    return code
+
+
+def _is_frozen(child: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
+    return False

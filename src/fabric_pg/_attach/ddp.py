@@ -8,13 +8,14 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric_pg import _compat
+from fabric_pg._attach import ddp_buckets
 from fabric_pg._attach.data_parallel import ddp_arguments
-from fabric_pg._attach.ddp_buckets import Buckets
 from fabric_pg._attach.guards import Guard
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._control.symptoms import explain_torch_error
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._errors import CollectiveError
+from fabric_pg._ops.channel import Channel
 from fabric_pg._transports.c10d import NativeTransfer
 from fabric_pg._transports.protocol import BrokenConnectionError
 
@@ -35,18 +36,17 @@ class SetUpGuard(Guard):
             for name in _compat.DDP_FORWARD_STEPS:
                 vars(module)[name] = _ForwardGuard(self._collective, self._owner, module, name)
             if hasattr(module, "reducer") and _compat.backend_name(module.process_group) == "gloo":
-                watched = _WatchedGroup(self._collective, module.process_group, self._share_memory(module))
+                watched = _WatchedGroup(self._collective, module, self._share_memory(module))
                 _compat.send_gradients_through(module, watched)
                 # The reducer holds only the native half of the object.
                 weakref.finalize(module, id, watched).atexit = False
         return module
 
-    def _share_memory(self, module: DistributedDataParallel) -> Buckets | None:
+    def _share_memory(self, module: DistributedDataParallel) -> Channel | None:
         session = self._collective._session
         if module.device_type != "cpu" or session is None or not session.is_open:
             return None
-        channel = session.channel_for_ddp(module.process_group)
-        return None if channel is None else Buckets(channel)
+        return session.channel_for_ddp(module.process_group)
 
 
 class _ForwardGuard(Guard):
@@ -78,16 +78,18 @@ class _WatchedGroup(ProcessGroup):
     take the user's one slot, and change how `join()` averages.
     """
 
-    def __init__(self, collective: Attachable, group: ProcessGroup, buckets: Buckets | None) -> None:
+    def __init__(self, collective: Attachable, module: DistributedDataParallel, memory: Channel | None) -> None:
+        group = module.process_group
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         _compat.share_backends(group, self)
         self._collective = collective
         self._group = group
-        self._buckets = buckets
+        self._memory = memory
+        self._dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
-        if self._buckets is not None and self._buckets.can_take(*args, **kwargs):
-            return self._buckets.reduce(args[0])
+        if self._memory is not None and ddp_buckets.can_take(self._memory, self._dtypes, *args, **kwargs):
+            return ddp_buckets.reduce(self._memory, args[0])
         work = self._group.allreduce(*args, **kwargs)
         # The reducer queues its own wait after the last bucket, so ours come first.
         _compat.run_after_backward(functools.partial(self._await, NativeTransfer(work)))

@@ -25,8 +25,10 @@ class Attachable(ABC):
     _session: Session | None
     # From a job's first recovery on.
     _lineage: Lineage | None
-    # Above 0 while a failure does not mean that the job ends.
-    _recoveries_expected: int
+    # Not empty while a failure does not mean that the job ends.
+    _recovery_timeouts: list[float]
+    # Whether a Trainer has got SIGTERM.
+    _is_terminating: bool
     # Those that have run on it, and that a recovery must tell of the new ranks.
     _strategies: "weakref.WeakSet[Any]"
 

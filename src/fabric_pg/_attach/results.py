@@ -46,7 +46,9 @@ class SaveGuard(_Settling):
     """After a failure a rank may still save, unless an aborted call may have written to what it saves."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        session = self._collective._session
+        session, timeouts = self._collective._session, self._collective._recovery_timeouts
+        if session is not None and timeouts and session.watch.may_be_left_out(min(timeouts)):
+            session.job.raise_if_failed()
         if session is None or session.job.failure is None:
             self._settle()
         elif session.settlement.is_in_doubt:

@@ -97,6 +97,7 @@ class _Sigterm(_SignalHook):
     def __call__(self, signum: int, frame: Any) -> None:
         trainer = self._owner
         ARRIVALS.claim(signum)
+        self._collective._is_terminating = True
         log.info("Rank %d got SIGTERM, and stops.", trainer.global_rank)
         if self._stop.is_by_agreement:
             self._stop.is_asked = True

@@ -25,9 +25,6 @@ T = TypeVar("T")
 # Every wait is cut into slices this long, and looks for a failure and for Ctrl+C between them.
 SLICE = 0.025
 
-# After a pause of this length, a rank cannot be sure that the job has not gone on without it.
-SUSPENDED_SECONDS = 2.0
-
 _TICK = 0.15
 # Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
 _RANKS_AT_FULL_RATE = 384
@@ -62,8 +59,10 @@ class Job:
         self.failure: Cause | None = None
         self.failed_at = 0.0
         self.ended_at_failure: list[int] = []
-        # Whether the process was suspended so lately that it would not yet have missed its peers.
-        self.was_away = False
+        self.has_lost_store = False
+        self.generation = 0
+        # After a suspension, how many of a peer's heartbeats are yet to show that the job has not gone on without us.
+        self.beats_to_hear = 0
         # Whether the failure has reached this rank's program.
         self.is_reported = False
         # A failure that the store's host has learnt of after its own orderly end.
@@ -183,6 +182,7 @@ class Job:
         log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 
     def lose_store(self, how: str) -> None:
+        self.has_lost_store = True
         if self.store_host is None and self.store_neighbours:
             host = self.roster.describe(self.store_neighbours)
             message = f"rank {self.rank} lost the launcher's store, on the host of {host}: {how}"

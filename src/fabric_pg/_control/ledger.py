@@ -94,7 +94,7 @@ class Ledger:
     def begin(self, wait: Wait) -> None:
         self._waits[wait] = None
         if wait.call.number is not None:
-            self.entered[wait.key] = wait.call.number
+            self.entered[wait.key] = max(wait.call.number, self.entered.get(wait.key, 0))
 
     def end(self, wait: Wait) -> None:
         self._waits.pop(wait, None)

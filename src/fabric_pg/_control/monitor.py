@@ -6,16 +6,23 @@ import time
 from collections.abc import Callable, Sequence
 
 from fabric_pg._control.inquiry import Inquiries
-from fabric_pg._control.job import SUSPENDED_SECONDS, Job
+from fabric_pg._control.job import Job
 from fabric_pg._control.pulse import Pulse
 from fabric_pg._threads import Task
 
 _TICK = 0.15
 # A longer gap between two ticks means that the process was suspended.
 _LONGEST_TICK = 0.4
+# The first two may date from before its end.
+_BEATS_AFTER_A_PAUSE = 3
 
 # Runs at every tick, also after a failure, and is told the monitor's time.
 Duty = Callable[[float], None]
+
+
+def longest_harmless_pause(heartbeat_timeout: float | None) -> float:
+    """After a longer one, the peers may have taken this rank for lost: by its heartbeat, or in a roll call."""
+    return max(min(2.0, (heartbeat_timeout or math.inf) / 2), _LONGEST_TICK)
 
 
 class Monitor:
@@ -25,15 +32,21 @@ class Monitor:
         assert job.line is not None
         self._job = job
         self._duties = duties
-        self._heartbeat_timeout = heartbeat_timeout or math.inf
-        self._woke_at = 0.0
+        self._longest_pause = longest_harmless_pause(heartbeat_timeout)
         # Seconds for which this process has been running. A job that was suspended has missed no deadline.
         self._awake = 0.0
         self.pulse = Pulse(job, heartbeat_timeout, lambda: self._awake)
         self._inquiries = Inquiries(job, warn_after)
         self._stopped = threading.Event()
+        self._ticked_at = time.monotonic()
         job.line.repeat(self.pulse.visit, self.pulse.interval)
         self._thread = Task("monitor", self._run)
+
+    @property
+    def may_have_been_missed(self) -> bool:
+        """Right also in the moment after a suspension, before the next tick."""
+        has_paused = not self._stopped.is_set() and time.monotonic() - self._ticked_at > self._longest_pause
+        return has_paused or self._job.beats_to_hear > 0
 
     def stop(self, seconds: float) -> None:
         self._stopped.set()
@@ -41,25 +54,18 @@ class Monitor:
         self._inquiries.join(seconds)
 
     def _run(self) -> None:
-        before = time.monotonic()
         while True:
             is_stopped, now = self._stopped.wait(_TICK), time.monotonic()
-            self._note_gap(now - before)
+            if (pause := now - self._ticked_at) > self._longest_pause:
+                self._job.beats_to_hear = _BEATS_AFTER_A_PAUSE
             if is_stopped:
                 return
-            elapsed, before = min(now - before, _LONGEST_TICK), now
+            elapsed, self._ticked_at = min(pause, _LONGEST_TICK), now
             try:
                 self._tick(now, elapsed)
             except BaseException as error:
                 # Without a monitor no deadline would ever pass.
                 self._job.fail_with(error)
-
-    def _note_gap(self, seconds: float) -> None:
-        job = self._job
-        if seconds > max(min(SUSPENDED_SECONDS, self._heartbeat_timeout / 2), _LONGEST_TICK):
-            job.was_away, self._woke_at = True, self._awake
-        elif job.failure is None and self._awake - self._woke_at > 2 * (self._heartbeat_timeout + 10 * job.tick):
-            job.was_away = False
 
     def _tick(self, now: float, elapsed: float) -> None:
         self._awake += elapsed

@@ -83,7 +83,7 @@ class Pulse:
         return set(board.beats(ranks).values()) == {LEFT}
 
     def _listen_to_successor(self, board: Board) -> Cause | None:
-        if not self._successors or self._timeout is None:
+        if not self._successors:
             return None
         successor = self._successors[0]
         beat = board.beats([successor]).get(successor)
@@ -93,7 +93,9 @@ class Pulse:
             self._last_heard = (None, self._clock())
         elif beat != last_beat:
             self._last_heard = (beat, self._clock())
-        elif self._is_too_long_since(heard_at):
+            if self._job.beats_to_hear:
+                self._job.beats_to_hear -= 1
+        elif self._timeout is not None and self._is_too_long_since(heard_at):
             return blame.for_silence([successor], self._timeout, self._job.roster)
         return None
 

@@ -42,7 +42,8 @@ class Notice(NamedTuple):
 
 class Chair:
     def __init__(self, address: Address, token: str) -> None:
-        self._store: Store | None = _compat.serve_store(standby.listen(address), _STORE_SECONDS)
+        self._listener = standby.listen(address)
+        self._store: Store | None = _compat.serve_store(self._listener.dup(), _STORE_SECONDS)
         self._token = token
         self.notice = Notice(0, [])
 
@@ -68,6 +69,9 @@ class Chair:
 
     def close(self) -> None:
         self._store = None
+        # Forked children, such as DataLoader workers, would keep it listening.
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
 
 
 def connect(address: Address) -> TCPStore:

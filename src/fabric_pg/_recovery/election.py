@@ -11,13 +11,13 @@ from typing import NamedTuple
 from torch.distributed import Store
 
 from fabric_pg import _compat
-from fabric_pg._control.job import SUSPENDED_SECONDS
 from fabric_pg._errors import PeerFailedError
 from fabric_pg._network import standby
 from fabric_pg._recovery import quorum
 from fabric_pg._recovery.chair import Chair, Contact, Notice, Refusal
 from fabric_pg._recovery.lineage import Lineage
 from fabric_pg._recovery.quorum import Ballot, Count
+from fabric_pg._recovery.witness import Witness
 from fabric_pg._threads import Deadline
 
 _PAUSE = 0.003
@@ -48,35 +48,38 @@ class Terms(NamedTuple):
 class Election:
     """`hold` may be called again, if the generation that it has chosen fails to open."""
 
-    def __init__(self, lineage: Lineage, terms: Terms) -> None:
-        self.chair: Chair | None = None
+    def __init__(self, lineage: Lineage, witness: Witness, terms: Terms) -> None:
+        self._chair: Chair | None = None
         self._lineage = lineage
+        self._witness = witness
         self._terms = terms
         self._pause = _PAUSE * max(len(lineage.members) / _RANKS_AT_FULL_RATE, 1)
         self._contacts: dict[int, Contact] = {}
         self._suspects: set[int] = set()
-        # Leaves out the time for which the process was suspended.
         self._waited = 0.0
         self._chaired_since = 0.0
-        self._was_witness = self._is_witness
+        self._was_sure = witness.is_sure
 
     def hold(self, suspects: Iterable[int]) -> Store | standby.Address:
         """Adopt the next generation. Returns its store on the rank that hosts that, and else where it is."""
-        self._suspects, self._waited = set(suspects), 0.0
+        self._suspects, self._waited, start = set(suspects), 0.0, self._witness.clock()
         try:
             while (outcome := self._take_turn()) is None:
-                before = time.monotonic()
                 time.sleep(self._pause)
-                if (elapsed := time.monotonic() - before) > SUSPENDED_SECONDS + self._pause:
-                    self._lineage.is_witness_until = elapsed = 0
-                self._waited += elapsed
+                self._waited = self._witness.clock() - start
             return outcome
         finally:
             self._keep_contacts(())
 
+    def close(self) -> None:
+        if self._chair is not None:
+            self._chair.close()
+
     def _take_turn(self) -> Store | standby.Address | None:
         lineage = self._lineage
-        ended = lineage.look_for_deaths()
+        ended = lineage.roster.ended(lineage.addresses)
+        if self._witness.is_sure:
+            lineage.note_deaths(ended)
         open_chairs = []
         for peer, contact in sorted(self._contacts.items()):
             if contact.is_lost:
@@ -97,21 +100,17 @@ class Election:
             self._close_meeting()
             return None
         # A higher rank may have word that the job has gone on without this one.
-        self._ask(others if self._waited > _COURTESY_SECONDS or not self._is_witness else lower, ballot)
-        if self._waited < _COURTESY_SECONDS and not (self._is_witness and self._suspects.issuperset(lower)):
+        self._ask(others if self._waited > _COURTESY_SECONDS or not self._witness.is_sure else lower, ballot)
+        if self._waited < _COURTESY_SECONDS and not (self._witness.is_sure and self._suspects.issuperset(lower)):
             return None
         return self._preside(ballot, ended)
-
-    @property
-    def _is_witness(self) -> bool:
-        return time.monotonic() < self._lineage.is_witness_until
 
     def _heed(self, peer: int, notice: Notice) -> standby.Address | None:
         lineage = self._lineage
         if lineage.own_id in notice.lost:
             lineage.is_left_out = True
             message = f"The job has gone on without {self._describe([lineage.own_id])}, which it took for lost."
-            raise PeerFailedError(message, ranks=self._ranks([lineage.own_id]))
+            raise PeerFailedError(message, ranks=self._ranks([lineage.own_id]), op="recover")
         if notice.refusal is not None:
             raise self._error_for(notice.refusal)
         if notice.generation <= lineage.generation or notice.port is None:
@@ -145,13 +144,13 @@ class Election:
             contact.task.poll(deadline.remaining)
 
     def _close_meeting(self) -> None:
-        if self.chair is not None and self.chair.notice.meeting is not None:
-            self.chair.announce(self.chair.notice._replace(meeting=None))
+        if self._chair is not None and self._chair.notice.meeting is not None:
+            self._chair.announce(self._chair.notice._replace(meeting=None))
 
     def _preside(self, own: Ballot, ended: list[int]) -> Store | None:
         lineage, terms = self._lineage, self._terms
         address = lineage.addresses[lineage.own_id]
-        chair = self.chair = self.chair or Chair(address, lineage.token)
+        chair = self._chair = self._chair or Chair(address, lineage.token)
         if chair.notice.meeting is None:
             chair.open_meeting(Notice(lineage.generation, lineage.memberships[-1]))
             self._chaired_since = self._waited
@@ -160,10 +159,11 @@ class Election:
         count = quorum.count(ballots, members, ended, len(lineage.addresses))
         is_overdue = self._waited > max(terms.timeout, self._chaired_since + _COURTESY_SECONDS)
         refusal = self._find_objection(count, ballots.values())
-        if not is_overdue and (count.expected or (refusal is not None and count.missing)):
+        could_change = refusal is not None and refusal.reason != "stop" and count.missing
+        if not is_overdue and (count.expected or could_change):
             return None
         if refusal is not None:
-            lineage.is_left_out = not (count.has_quorum or self._was_witness)
+            lineage.is_left_out = not (count.has_quorum or self._was_sure)
             chair.announce(chair.notice._replace(meeting=None, refusal=refusal))
             Deadline(_COURTESY_SECONDS).poll_until(lambda: chair.readers_of_refusal() >= len(count.present) - 1)
             raise self._error_for(refusal)
@@ -180,6 +180,13 @@ class Election:
         prefix = "The job cannot go on" + (f" without {self._describe(lost)}" if lost else "")
         if any(ballot.wants_to_stop for ballot in ballots):
             return Refusal("stop", "", [])
+        if not (count.has_quorum or self._was_sure):
+            who = self._describe([self._lineage.own_id])
+            return Refusal(
+                "too few",
+                f"{who} was suspended or late, and finds no majority. The job may have gone on without it.",
+                lost,
+            )
         if not count.has_quorum:
             problem = (
                 f"{size} of {len(members)} ranks are no majority, and those that are missing are not known to be dead, "
@@ -198,7 +205,7 @@ class Election:
 
     def _error_for(self, refusal: Refusal) -> Exception:
         if refusal.reason == "too few":
-            return PeerFailedError(refusal.message, ranks=self._ranks(refusal.lost))
+            return PeerFailedError(refusal.message, ranks=self._ranks(refusal.lost), op="recover")
         return StopRequested() if refusal.reason == "stop" else ValueError(refusal.message)
 
     def _ranks(self, ids: Iterable[int]) -> list[int]:

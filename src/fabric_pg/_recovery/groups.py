@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fabric_pg._connector import Connector
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._recovery.lineage import Lineage
 from fabric_pg._scope import Scope
 from fabric_pg._session import Session
 
@@ -22,12 +23,6 @@ class Recipe(NamedTuple):
     epoch: int
 
 
-def renumber(ids: Iterable[int], members: Sequence[int]) -> tuple[int, ...]:
-    """The ranks of those that are still members."""
-    ranks = {peer: rank for rank, peer in enumerate(members)}
-    return tuple(ranks[peer] for peer in ids if peer in ranks)
-
-
 def recipes_of(scope: Scope, members: Sequence[int], names: Collection[str] | None) -> list[Recipe]:
     """Of a scope that has closed after a failure. `names` limits them."""
     return [
@@ -37,11 +32,11 @@ def recipes_of(scope: Scope, members: Sequence[int], names: Collection[str] | No
     ]
 
 
-def reopen(session: Session, scope: Scope, recipes: Iterable[Recipe], members: Sequence[int]) -> None:
+def reopen(session: Session, scope: Scope, recipes: Iterable[Recipe], lineage: Lineage) -> None:
     """Every rank calls this. A group that some member was still to create, or had destroyed, stays closed."""
     job = session.job
     # In one order on all ranks.
-    planned = sorted((recipe.name, renumber(recipe.ids, members), recipe) for recipe in recipes)
+    planned = sorted((recipe.name, lineage.renumber(recipe.ids), recipe) for recipe in recipes)
     notes = {job.rank: [_digest(name, ranks) for name, ranks, _ in planned]}
     if job.size > 1:
         job.ledger.begin(wait := Wait.at_launch("former-groups", job.size, session.site.launch_timeout))

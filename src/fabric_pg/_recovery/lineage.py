@@ -1,13 +1,16 @@
 """What a collective keeps from one generation of its job to the next."""
 
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from torch.distributed import ProcessGroup
 
+from fabric_pg._control.cause import Cause
 from fabric_pg._control.roster import Roster
+from fabric_pg._network.offers import Binding
 from fabric_pg._network.standby import Address
+from fabric_pg._settings import Settings
+from fabric_pg._site import Heritage
 
 
 @dataclass
@@ -22,8 +25,8 @@ class Lineage:
     # As in a `Ballot`.
     memberships: list[list[int]] = field(default_factory=lambda: [[]])
     dead: set[int] = field(default_factory=set)
-    # Until then, no generation can have formed without this rank. After that, a process may have ended in one.
-    is_witness_until: float = 0.0
+    # The one that the last recovery has made.
+    default_group: Callable[[], ProcessGroup | None] = lambda: None
     # Whether the job goes on without this rank, or may do so.
     is_left_out: bool = False
     # Aborted groups. Dropping the last reference to one can block, so that must not be left to the program.
@@ -45,11 +48,17 @@ class Lineage:
         """All members are known to have adopted this generation."""
         del self.memberships[:-1]
 
-    def look_for_deaths(self) -> list[int]:
-        ended = self.roster.ended(self.addresses)
-        if time.monotonic() < self.is_witness_until:
-            self.note_deaths(ended)
-        return ended
+    def heritage(self, binding: Binding | Cause, lacks_default_group: bool) -> Heritage:
+        members = self.members
+        return Heritage(self.generation, members, self.roster.renumbered(members), binding, lacks_default_group)
+
+    def renumber(self, ids: Iterable[int]) -> tuple[int, ...]:
+        """The ranks of those that are still members."""
+        ranks = {peer: rank for rank, peer in enumerate(self.members)}
+        return tuple(ranks[peer] for peer in ids if peer in ranks)
+
+    def adapt(self, settings: Settings) -> Settings:
+        return replace(settings, groups={name: self.renumber(ids) for name, ids in settings.groups.items()})
 
     def note_deaths(self, ended: Iterable[int]) -> None:
         """A process at another address may have been cut off from this one, and have gone on before it ended."""

@@ -5,27 +5,31 @@ import functools
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
-from torch.distributed import Store
+from torch.distributed import ProcessGroup, Store
 
 from fabric_pg import _compat, _mesh
 from fabric_pg._control.abort import abort_at_once
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE
+from fabric_pg._control.monitor import longest_harmless_pause
 from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._errors import CollectiveError, PeerFailedError
-from fabric_pg._network.standby import Address
+from fabric_pg._network.standby import Address, reserve
 from fabric_pg._recovery import chair, groups
 from fabric_pg._recovery.election import Election, StopRequested, Terms
 from fabric_pg._recovery.lineage import Lineage
+from fabric_pg._recovery.witness import Witness
 from fabric_pg._scope import Scope
 from fabric_pg._session import Session
 from fabric_pg._settings import Settings
-from fabric_pg._site import Heritage, Site
+from fabric_pg._site import Site
 from fabric_pg._threads import Deadline, Task
 from fabric_pg._transports.c10d import abort_group
 from fabric_pg._transports.process_groups import ABORTED
@@ -79,45 +83,47 @@ class Succession:
         self._take_session = take_session
 
     def run(
-        self, error: BaseException | None, min_ranks: int, timeout: float, names: Collection[str] | None, may_stop: bool
+        self,
+        error: BaseException | None,
+        min_ranks: int,
+        timeout: float,
+        names: Collection[str] | None,
+        wants_to_stop: Callable[[], bool],
     ) -> Recovery | None:
         """`error` is the exception being handled. `names` limits the groups that are opened again."""
-        lineage, scope, first = self._lineage, self._scope, self._session
-        former = lineage.members
-        with first.watch.stop_signals_heard():
-            cause = self._end_generation(error, timeout)
-            recipes, suspects = groups.recipes_of(scope, former, names), _suspects(cause, former)
-            terms = Terms(
-                min_ranks,
-                timeout,
-                min(timeout, self._settings.heartbeat_timeout or math.inf),
-                first.site.launch_timeout,
-                lambda: may_stop and scope.is_stop_requested,
-                functools.partial(_mesh.solve, self._settings.mesh),
-            )
-            election = Election(lineage, terms)
+        lineage, first = self._lineage, self._session
+        former, witness = _ids_in(first), Witness(longest_harmless_pause(self._settings.heartbeat_timeout))
+        terms = Terms(
+            min_ranks,
+            timeout,
+            min(timeout, self._settings.heartbeat_timeout or math.inf),
+            first.site.launch_timeout,
+            wants_to_stop,
+            functools.partial(_mesh.solve, self._settings.mesh),
+        )
+        with witness, first.watch.stop_signals_heard(), contextlib.ExitStack() as standby:
+            cause = self._end_generation(error, witness, timeout)
+            _require_working_device(first)
+            standby.enter_context(reserve(lineage.addresses[lineage.own_id]))
+            election = Election(lineage, witness, terms)
+            standby.callback(election.close)
             try:
-                for rounds_left in reversed(range(_MOST_ROUNDS)):
-                    if (setback := self._try_round(election, suspects, recipes, terms)) is None:
-                        break
-                    if setback.is_final or not rounds_left:
-                        raise setback.error()
-                    log.info("Generation %d did not open: %s", lineage.generation, setback.message)
-                    suspects = _suspects(setback, lineage.members)
-            except BaseException as problem:
-                if election.chair is not None:
-                    election.chair.close()
-                if isinstance(problem, StopRequested):
-                    return None
-                raise
-        self._keep_standby(election)
-        site, lost = self._session.site, set(lineage.memberships[-1])
-        ranks = tuple(rank for rank, peer in enumerate(former) if peer in lost)
+                self._open_next(election, witness, terms, cause, groups.recipes_of(self._scope, former, names))
+            except StopRequested:
+                return None
+            # The chair stays for as long as a lost rank may wake up, and come to ask.
+            lost = set(lineage.memberships[-1])
+            if self._session.job.rank > 0 or not lost.difference(lineage.roster.ended(lost)):
+                election.close()
+            self._session.launch.keep_until_closed(standby.pop_all().close)
+        site, ranks = self._session.site, tuple(rank for rank, peer in enumerate(former) if peer in lost)
+        if site.default_group == "borrowed":
+            lineage.default_group = weakref.ref(cast(ProcessGroup, dist.group.WORLD))
         return Recovery(lineage.generation, ranks, site.rank, site.size, cause.error())
 
-    def _end_generation(self, error: BaseException | None, timeout: float) -> Cause:
-        session, lineage = self._session, self._lineage
-        job = session.job
+    def _end_generation(self, error: BaseException | None, witness: Witness, timeout: float) -> Cause:
+        session = self._session
+        job, ids = session.job, _ids_in(session)
         if error is not None:
             fail_because_of(job, error)
         if job.failure is None:
@@ -126,34 +132,41 @@ class Succession:
         job.is_reported = True
         session.close()
         session.watch.stop_grace()
-        is_suspect = job.failure.is_loss and job.rank in job.failure.ranks
-        lineage.is_witness_until = 0.0
-        if not (job.was_away or is_suspect):
-            members = lineage.members
-            lineage.note_deaths(members[rank] for rank in job.ended_at_failure)
-            lineage.is_witness_until = job.failed_at + timeout
+        if job.beats_to_hear or (job.failure.is_loss and job.rank in job.failure.ranks):
+            witness.limit(0)
+        # What was seen at the failure holds however late this rank is now.
+        if witness.is_sure:
+            self._lineage.note_deaths(ids[rank] for rank in job.ended_at_failure)
+        witness.limit(job.failed_at + timeout)
         return job.failure
 
-    def _try_round(
-        self, election: Election, suspects: list[int], recipes: list[groups.Recipe], terms: Terms
-    ) -> Cause | None:
+    def _open_next(
+        self, election: Election, witness: Witness, terms: Terms, cause: Cause, recipes: list[groups.Recipe]
+    ) -> None:
+        lineage, ids = self._lineage, _ids_in(self._session)
+        for _ in range(_MOST_ROUNDS):
+            place = election.hold(ids[rank] for rank in cause.ranks if cause.is_loss)
+            store, ids = _reach(place, terms.patience) if isinstance(place, Address) else place, lineage.members
+            if store is None:
+                cause = Cause(PeerFailedError, "the new rank 0 was lost as the job recovered", (0,), is_loss=True)
+                continue
+            try:
+                return self._open_on(store, recipes)
+            except CollectiveError:
+                cause = self._end_generation(None, witness, terms.timeout)
+            if cause.is_final:
+                break
+            log.info("Generation %d did not open: %s", lineage.generation, cause.message)
+        raise cause.error()
+
+    def _open_on(self, store: Store, recipes: list[groups.Recipe]) -> None:
         lineage = self._lineage
-        place = election.hold(suspects)
-        store = _reach(place, terms.patience) if isinstance(place, Address) else place
-        if store is None:
-            return Cause(PeerFailedError, "the new rank 0 was lost as the job recovered", (0,), is_loss=True)
-        members = lineage.members
-        listed = {name: groups.renumber(ids, members) for name, ids in self._settings.groups.items()}
-        self._session = Session(replace(self._settings, groups=listed), self._scope, self._next_site(store))
-        self._take_session(self._session)
-        try:
-            self._session.open()
-            lineage.confirm()
-            with self._session.closing_on_error():
-                groups.reopen(self._session, self._scope, recipes, members)
-        except CollectiveError:
-            return self._end_generation(None, terms.timeout)
-        return None
+        self._session = session = Session(lineage.adapt(self._settings), self._scope, self._next_site(store))
+        self._take_session(session)
+        session.open()
+        lineage.confirm()
+        with session.closing_on_error():
+            groups.reopen(session, self._scope, recipes, lineage)
 
     def _next_site(self, store: Store) -> Site:
         lineage, session = self._lineage, self._session
@@ -173,7 +186,7 @@ class Succession:
             size=len(members),
             store=store,
             init_arguments=arguments,
-            heritage=Heritage(lineage.generation, lineage.roster.renumbered(members), binding),
+            heritage=lineage.heritage(binding, lacks_default_group=site.default_group != "none"),
         )
 
     def _retire_default_group(self) -> dict[str, Any]:
@@ -189,22 +202,20 @@ class Succession:
         _compat.forget_all_groups()
         return arguments
 
-    def _keep_standby(self, election: Election) -> None:
-        """The chair stays for as long as a lost rank may wake up, and come to ask."""
-        lineage, launch = self._lineage, self._session.launch
-        address, chair = lineage.addresses[lineage.own_id], election.chair
-        may_ask = set(lineage.memberships[-1]) - set(lineage.roster.ended(lineage.addresses))
-        if chair is not None and may_ask and self._session.job.rank == 0:
-            launch.keep_until_closed(chair.close)
-            return
-        if chair is not None:
-            chair.close()
-        with contextlib.suppress(OSError):
-            launch.reserve(address)
+
+def _ids_in(session: Session) -> list[int]:
+    heritage = session.site.heritage
+    return list(range(session.site.size)) if heritage is None else heritage.ids
 
 
-def _suspects(cause: Cause, members: list[int]) -> list[int]:
-    return [members[rank] for rank in cause.ranks] if cause.is_loss else []
+def _require_working_device(session: Session) -> None:
+    """Otherwise this rank would spoil every generation that it joins."""
+    if session.site.device_type != "cuda" or not torch.cuda.is_initialized():
+        return
+    task = Task("device", functools.partial(torch.cuda.synchronize, torch.cuda.current_device()))
+    if not task.poll(session.settings.teardown_timeout) or task.error is not None:
+        problem = task.error or "it is still busy, `teardown_timeout` after the abort"
+        raise RuntimeError(f"Rank {session.job.rank} cannot go on with its GPU: {problem}")
 
 
 def _reach(address: Address, seconds: float) -> Store | None:

@@ -11,7 +11,7 @@ void disown_links(void) { generation++; }
 
 static bool is_usable(const Link *link) { return !link->is_closed && link->generation == generation; }
 
-bool link_is_free(const Link *link) { return link->status == DONE && is_usable(link); }
+bool link_is_free(const Link *link) { return link->status == DONE && !link->has_disagreed && is_usable(link); }
 
 const Prepared *open_prepared(const Link *link, PyObject *capsule) {
     const Prepared *prepared = PyCapsule_GetPointer(capsule, CAPSULE);
@@ -32,13 +32,17 @@ static void detach_if_due(Link *link) {
 
 Status link_poll(Link *link, int64_t deadline) {
     if (link->status != PENDING || link->is_polled) return link->status;
-    if (!is_usable(link)) return PEER_GONE;
+    if (!is_usable(link)) {
+        link->segment.awaited = link->segment.rank;
+        return PEER_GONE;
+    }
     link->is_polled = true;
     PyThreadState *thread = PyEval_SaveThread();
     const Status status = exchange_advance(&link->exchange, &link->segment, deadline);
     PyEval_RestoreThread(thread);
     link->is_polled = false;
     link->status = status;
+    link->has_disagreed |= status == DISAGREED;
     if (status != PENDING) Py_CLEAR(link->prepared);
     detach_if_due(link);
     return status;
@@ -61,7 +65,7 @@ static PyObject *new_link(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
 
 static PyObject *leave(Link *link, PyObject *Py_UNUSED(nothing)) {
     if (link->segment.memory && link->generation == generation) segment_leave(&link->segment);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *close_link(Link *link, PyObject *Py_UNUSED(nothing)) {
@@ -81,13 +85,13 @@ static void free_link(Link *link) {
 
 static PyObject *is_complete(Link *link, PyObject *Py_UNUSED(nothing)) {
     for (size_t member = 0; member < link->segment.size; member++)
-        if (link->is_closed || !segment_is_attached(&link->segment, member)) Py_RETURN_FALSE;
-    Py_RETURN_TRUE;
+        if (link->is_closed || !segment_is_attached(&link->segment, member)) return Py_NewRef(Py_False);
+    return Py_NewRef(Py_True);
 }
 
 static PyObject *allow_spinning(Link *link, PyObject *Py_UNUSED(nothing)) {
     link->segment.may_spin = true;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *awaited(Link *link, PyObject *Py_UNUSED(nothing)) { return PyLong_FromSize_t(link->segment.awaited); }
@@ -127,7 +131,8 @@ static PyObject *prepare(Link *link, PyObject *args) {
     if (prepared == NULL) return PyErr_NoMemory();
     *prepared = (Prepared){.members = size};
     Script *script = &prepared->script;
-    *script = (Script){.digest = digest, .balance = balance, .gives = prepared->pieces, .takes = prepared->pieces + size};
+    *script = (Script){.digest = digest, .balance = balance, .gives = prepared->pieces};
+    script->takes = prepared->pieces + size;
     if (read_pieces(prepared, pieces)) {
         if (choose_fold(script, kind, op, dtype) && script_complete(script, link->segment.rank, size))
             capsule = PyCapsule_New(prepared, CAPSULE, free_prepared);
@@ -144,14 +149,15 @@ static PyObject *start(Link *link, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OKO!", &capsule, &number, &PyList_Type, &addresses)) return NULL;
     const Prepared *prepared = open_prepared(link, capsule);
     if (prepared == NULL) return NULL;
-    if (link->status != DONE && (number || link->status != DISAGREED)) Py_RETURN_FALSE;
+    const bool has_ended = link->status == DONE || link->status == DISAGREED;
+    if (!has_ended || (number && link->has_disagreed)) return Py_NewRef(Py_False);
     for (size_t index = 0; index < prepared->buffer_count; index++) {
         PyObject *address = PyList_GetItem(addresses, (Py_ssize_t)index);
         link->buffers[index] = address ? PyLong_AsVoidPtr(address) : NULL;
         if (PyErr_Occurred()) return NULL;
     }
     link_begin(link, capsule, prepared, number);
-    Py_RETURN_TRUE;
+    return Py_NewRef(Py_True);
 }
 
 static PyObject *poll_link(Link *link, PyObject *argument) {

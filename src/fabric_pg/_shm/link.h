@@ -4,6 +4,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+/* In the headers of Python 3.12 and later, these take no reference, and so crash an older Python. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+
 #include "exchange.h"
 
 enum { MOST_BUFFERS = 2 * MOST_MEMBERS + 1 };
@@ -22,8 +28,10 @@ typedef struct {
     /* The capsule of the exchange under way, or NULL. */
     PyObject *prepared;
     unsigned char *buffers[MOST_BUFFERS];
-    /* Of the last exchange. Any but DONE and PENDING is for good, save that the members may still compare their calls. */
+    /* Of the last exchange. PEER_GONE and CORRUPT are for good. */
     Status status;
+    /* From then on, the members only compare their calls. */
+    bool has_disagreed;
     /* Whether a thread is inside the segment without the GIL. */
     bool is_polled;
     bool is_closed;

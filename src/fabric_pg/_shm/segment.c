@@ -116,7 +116,11 @@ static Status await_member(Segment *segment, size_t member, int64_t deadline) {
         if (seen == segment->step) return DONE;
         /* Both slots start at 0, the odd one too. */
         if (seen != segment->step - 2 && seen != 0) return CORRUPT;
-        if (is_gone || atomic_load(&own->has_left)) return PEER_GONE;
+        if (is_gone) return PEER_GONE;
+        if (atomic_load(&own->has_left)) {
+            segment->awaited = segment->rank;
+            return PEER_GONE;
+        }
         if (is_late) return PENDING;
         if (time - start < YIELDING_NANOSECONDS)
             sched_yield();

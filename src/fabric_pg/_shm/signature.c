@@ -1,7 +1,7 @@
 #include "signature.h"
 
 static const char *const FIELDS[] = {"is_cpu", "requires_grad", "dtype", "shape"};
-static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr"};
+static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr", "storage_offset"};
 
 bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
     vocabulary->types = Py_NewRef(types);
@@ -58,6 +58,14 @@ static bool add(Reader *reader, PyObject *part) {
     return true;
 }
 
+/* A view of a storage that was freed, as FSDP frees them, has its offset for an address. Few real ones are that low. */
+static bool starts_its_storage(const Vocabulary *vocabulary, PyObject *tensor) {
+    PyObject *offset = ask(vocabulary, tensor, STORAGE_OFFSET);
+    const bool is_zero = offset && PyObject_Not(offset) == 1;
+    Py_XDECREF(offset);
+    return is_zero;
+}
+
 /* Of the odd tensors that pass the questions, a nested one has no shape, and the others have no address. */
 static bool read_tensor(Reader *reader, PyObject *tensor) {
     const Vocabulary *words = reader->vocabulary;
@@ -73,7 +81,7 @@ static bool read_tensor(Reader *reader, PyObject *tensor) {
     void *address = signature->addresses[signature->count] = PyLong_AsVoidPtr(number);
     Py_DECREF(number);
     signature->tensors[signature->count++] = Py_NewRef(tensor);
-    return address || !PyErr_Occurred();
+    return (uint64_t)(uintptr_t)address >> 44 || (!PyErr_Occurred() && starts_its_storage(words, tensor));
 }
 
 static bool read_argument(Reader *reader, PyObject *argument) {

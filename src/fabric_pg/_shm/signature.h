@@ -4,7 +4,7 @@
 #include "link.h"
 
 enum { IS_CPU, REQUIRES_GRAD, DTYPE, SHAPE, FIELD_COUNT };
-enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, METHOD_COUNT };
+enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, METHOD_COUNT };
 
 /* Looked up once, which saves a third of the time. */
 typedef struct {
