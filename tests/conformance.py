@@ -134,13 +134,17 @@ class Buffers:
 def check_cases(group, cases, device="cpu"):
     for case in cases:
         try:
-            with MODES[case.mode]():
-                # Over shared memory, the second time repeats the plan of the first.
-                for seed in (case.seed, case.seed + 2):
-                    _check_case(group, replace(case, seed=seed), device)
+            check_case(group, case, device)
         except Exception as error:
             raise AssertionError(f"{case} on member {group.rank} of {group.ranks}: {error}") from error
     return len(cases)
+
+
+def check_case(group, case, device="cpu"):
+    with MODES[case.mode]():
+        # Over shared memory, the second time repeats the plan of the first.
+        for seed in (case.seed, case.seed + 2):
+            _check_case(group, replace(case, seed=seed), device)
 
 
 def _check_case(group, case, device):

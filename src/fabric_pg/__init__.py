@@ -9,7 +9,7 @@ _answer_early()
 import torch as _torch
 
 from fabric_pg._attach import accept_in_cli as _accept_in_cli
-from fabric_pg._collective import GlooCollective, TorchCollective
+from fabric_pg._collective import TorchCollective
 from fabric_pg._control.abort import Abort, AbortState, AbortTorchDistributed
 from fabric_pg._errors import (
     AbortedError,
@@ -23,6 +23,7 @@ from fabric_pg._errors import (
     PeerFailedError,
     UnknownGroupError,
 )
+from fabric_pg._gloo_collective import GlooCollective
 from fabric_pg._group import Group
 from fabric_pg._metrics import MetricBinding
 from fabric_pg._ops.work import Work

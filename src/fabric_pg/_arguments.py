@@ -12,6 +12,7 @@ Duration = float | timedelta
 
 # Native timeouts count nanoseconds in 64 bits. A century fits, and is as good as forever.
 _LONGEST = timedelta(days=36500).total_seconds()
+_LONGEST_NAME = 256
 
 
 def as_seconds(argument: str, value: Any) -> float:
@@ -50,6 +51,10 @@ def as_name(argument: str, value: Any) -> str:
         raise TypeError(f"`{argument}` must be a string that names the group, not {value!r}.")
     if not value:
         raise ValueError(f"`{argument}` is empty. Give the group a name, such as 'eval'.")
+    if len(value) > _LONGEST_NAME or not value.isprintable():
+        raise ValueError(
+            f"`{argument}` must be printable, and at most {_LONGEST_NAME} characters long, not {value!r:.80}."
+        )
     return value
 
 

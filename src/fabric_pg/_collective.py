@@ -21,11 +21,9 @@ from typing_extensions import Self
 from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
 from fabric_pg._compat import GlooRequest, not_compiled
-from fabric_pg._control.abort import Abort, AbortState
+from fabric_pg._control.abort import Step
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._group import Group
-from fabric_pg._network import transports
-from fabric_pg._network.options import NetworkOptions
 from fabric_pg._operations import Operations
 from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
@@ -41,8 +39,6 @@ from fabric_pg._transports.process_groups import ABORTED
 
 _CREATED = "create_group"
 _INIT_ARGUMENTS = ("device_id", "group_name", "pg_options")
-
-_Step = Abort | Callable[[AbortState], AbortState | None]
 
 
 class TorchCollective(Operations, _attach.Attachable):
@@ -83,7 +79,7 @@ class TorchCollective(Operations, _attach.Attachable):
         teardown_timeout: Duration = 10,
         stop_signals: Sequence[int | str] | int | str = (),
         check: bool | Literal["auto"] = "auto",
-        on_abort: Sequence[_Step] | _Step = (),
+        on_abort: Sequence[Step] | Step = (),
     ) -> None:
         settings = Settings.parse(
             groups=groups,
@@ -437,66 +433,3 @@ _OWN_ATTRIBUTES = (
     "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
     "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies",
 )  # fmt: skip
-
-
-class GlooCollective(TorchCollective):
-    """A `TorchCollective` that uses Gloo whatever the job's backend. CUDA tensors go through the CPU.
-
-    Args:
-        transport: "shm", "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``. Without that
-            it is shared memory for a group on one host, and else the platform's own.
-        interface: Where to bind: a name, several, or a pattern as in ``NCCL_SOCKET_IFNAME``. Default:
-            ``GLOO_SOCKET_IFNAME``, else the interface that routes to the main address.
-        hostname: A name or address of this host, in place of `interface`.
-        lazy_init: Whether two ranks connect only when they first talk. Default: ``TORCH_GLOO_LAZY_INIT``.
-        groups: Global ranks by name, opened at launch.
-        mesh: Sizes by axis, row-major; one may be -1.
-        data_parallel: An axis of the mesh. DDP averages over it, and the samplers shard by it.
-        backend: Can only be "gloo".
-        timeout: The deadline of one operation. Default: the strategy's.
-        warn_after: A call that waits this long logs once who is waiting for whom. None for never.
-        heartbeat_timeout: A rank that is silent this long is dead.
-        teardown_timeout: The deadline of an abort, and of closing this rank's own groups.
-        stop_signals: Signals that mean `request_stop`, by number or by name.
-        check: Whether to compare each call between ranks.
-        on_abort: Steps to run, in order, after the groups are aborted.
-    """
-
-    def __init__(
-        self,
-        *,
-        transport: str = "auto",
-        interface: str | Sequence[str] | None = None,
-        hostname: str | None = None,
-        lazy_init: bool | None = None,
-        groups: Mapping[str, Sequence[int] | Tensor] | None = None,
-        mesh: Mapping[str, int] | None = None,
-        data_parallel: str | None = None,
-        backend: str | None = None,
-        timeout: Duration | None = None,
-        warn_after: Duration | None = 60,
-        heartbeat_timeout: Duration | None = 60,
-        teardown_timeout: Duration = 10,
-        stop_signals: Sequence[int | str] | int | str = (),
-        check: bool | Literal["auto"] = "auto",
-        on_abort: Sequence[_Step] | _Step = (),
-    ) -> None:
-        if as_backend(backend) == "nccl":
-            raise ValueError("`backend` is 'nccl', but a `GlooCollective` is fixed to Gloo. Use `TorchCollective`.")
-        super().__init__(
-            groups=groups,
-            mesh=mesh,
-            data_parallel=data_parallel,
-            backend="gloo",
-            timeout=timeout,
-            warn_after=warn_after,
-            heartbeat_timeout=heartbeat_timeout,
-            teardown_timeout=teardown_timeout,
-            stop_signals=stop_signals,
-            check=check,
-            on_abort=on_abort,
-        )
-        network = NetworkOptions.parse(transport, interface, hostname, lazy_init)
-        if network.transport != "auto":
-            transports.require_built(network.transport, "`transport`")
-        self._settings = replace(self._settings, network=network)

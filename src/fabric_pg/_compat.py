@@ -40,6 +40,7 @@ FILES_THAT_WAIT = (__file__, *(os.path.join("torch", *path.split("/")) for path 
 FILE_OF_BACKWARD = os.path.join("torch", "autograd", "graph.py")
 # The methods of DDP that communicate during the forward pass.
 DDP_FORWARD_STEPS = ("_pre_forward", "_post_forward")
+DDP_BUFFER_BROADCAST = "_distributed_broadcast_coalesced"
 
 
 def not_compiled(function: F) -> F:

@@ -13,9 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg._connector import Connector
 from fabric_pg._control.job import Job
-from fabric_pg._errors import CollectiveError, GroupClosedError, GroupExistsError, UnknownGroupError
+from fabric_pg._errors import CollectiveError, GroupClosedError, GroupError, GroupExistsError, UnknownGroupError
 from fabric_pg._ops.channel import Channel
 from fabric_pg._settings import BUILT_IN
+
+_MOST_GROUPS = 1024
 
 # Process-wide by nature: an unpickled handle has nothing but an id to find its collective by.
 _LIVE: "weakref.WeakValueDictionary[str, Scope]" = weakref.WeakValueDictionary()
@@ -145,6 +147,8 @@ class Scope:
                     f"A group named {name!r} already exists. Choose another name, or destroy that group first. "
                     f"{self._listing()}"
                 )
+            if len(self.channels) + len(self._opening) >= _MOST_GROUPS:
+                raise GroupError(f"A collective can have {_MOST_GROUPS:,} groups open. Destroy some before {name!r}.")
             self._opening.add(name)
         try:
             self.channels[name] = open_channel(connector)

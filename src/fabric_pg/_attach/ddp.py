@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fabric_pg import _compat
 from fabric_pg._attach import ddp_buckets
 from fabric_pg._attach.data_parallel import ddp_arguments
-from fabric_pg._attach.guards import Guard
+from fabric_pg._attach.guards import DataGuard, Guard
 from fabric_pg._attach.hook import Attachable
 from fabric_pg._control.symptoms import explain_torch_error
 from fabric_pg._control.waiting import await_transfer
@@ -20,7 +20,7 @@ from fabric_pg._transports.c10d import NativeTransfer
 from fabric_pg._transports.protocol import BrokenConnectionError
 
 
-class SetUpGuard(Guard):
+class SetUpGuard(DataGuard):
     """On the strategy's method that wraps a module, which broadcasts its weights."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,12 +35,18 @@ class SetUpGuard(Guard):
         if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1:
             for name in _compat.DDP_FORWARD_STEPS:
                 vars(module)[name] = _ForwardGuard(self._collective, self._owner, module, name)
+            name = _compat.DDP_BUFFER_BROADCAST
+            vars(module)[name] = _BufferGuard(self._collective, self._owner, module, name)
             if hasattr(module, "reducer") and _compat.backend_name(module.process_group) == "gloo":
                 watched = _WatchedGroup(self._collective, module, self._share_memory(module))
                 _compat.send_gradients_through(module, watched)
                 # The reducer holds only the native half of the object.
                 weakref.finalize(module, id, watched).atexit = False
         return module
+
+    def _may_be_cut(self, data: Any) -> bool:
+        """Other strategies run the user's code here, which should stay on its thread."""
+        return "_ddp_kwargs" in vars(self._target)
 
     def _share_memory(self, module: DistributedDataParallel) -> Channel | None:
         session = self._collective._session
@@ -71,6 +77,12 @@ class _ForwardGuard(Guard):
         return functools.partial, (getattr(type(module := self._module()), self._name), module)
 
 
+class _BufferGuard(_ForwardGuard, DataGuard):
+    @property
+    def _is_on_cpu(self) -> bool:
+        return bool(self._target.device_type == "cpu")
+
+
 class _WatchedGroup(ProcessGroup):
     """The reducer's view of its Gloo group. Closing the sockets does not end a transfer that is half received.
 
@@ -97,7 +109,9 @@ class _WatchedGroup(ProcessGroup):
 
     def broadcast(self, *args: Any, **kwargs: Any) -> Any:
         """The reducer's only other call. Inherited, it would enter Gloo with the GIL held, which can deadlock."""
-        return self._group.broadcast(*args, **kwargs)
+        work = self._group.broadcast(*args, **kwargs)
+        self._await(NativeTransfer(work))
+        return work
 
     def _await(self, transfer: NativeTransfer) -> None:
         job = self._collective._job()
@@ -107,7 +121,7 @@ class _WatchedGroup(ProcessGroup):
             await_transfer(job, transfer)
         except BrokenConnectionError as error:
             try:
-                explain_torch_error(job, "DDP's backward pass", str(error))
+                explain_torch_error(job, "a call of DDP's", str(error))
             except CollectiveError as cause:
                 job.is_reported = True
                 raise cause from None

@@ -68,7 +68,7 @@ class DataGuard(Guard):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         job = self._collective._job()
         assert job is not None
-        if job.size == 1 or self._target.root_device.type != "cpu" or not self._may_be_cut(args[0] if args else None):
+        if job.size == 1 or not self._is_on_cpu or not self._may_be_cut(args[0] if args else None):
             return self._original(*args, **kwargs)
         is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
@@ -86,6 +86,10 @@ class DataGuard(Guard):
         finally:
             job.program.has_lent_a_call = False
         return task.result()
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return bool(self._target.root_device.type == "cpu")
 
     def _may_be_cut(self, data: Any) -> bool:
         if isinstance(data, torch.Tensor):

@@ -16,7 +16,7 @@ from typing import Any
 from fabric_pg import testing
 from fabric_pg._cli import timing
 from fabric_pg._cli.tables import table
-from fabric_pg._collective import GlooCollective
+from fabric_pg._gloo_collective import GlooCollective
 
 _DEADLINE = 24 * 3600
 _TITLES = {"gloo": "Gloo", "mpi": "MPI", "local_add": "one add_"}

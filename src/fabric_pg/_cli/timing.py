@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fabric_pg._cli.contenders import Contender, for_operation
-from fabric_pg._collective import GlooCollective, TorchCollective
+from fabric_pg._collective import TorchCollective
+from fabric_pg._gloo_collective import GlooCollective
 
 _TURN_SECONDS = 0.005
 

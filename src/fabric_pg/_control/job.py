@@ -28,6 +28,8 @@ SLICE = 0.025
 _TICK = 0.15
 # Larger jobs tick more slowly, so that the store sees no more requests than from this many ranks.
 _RANKS_AT_FULL_RATE = 384
+# Of what the program has to say in a cause. The store takes no value of over 8 MB.
+_LONGEST_TEXT = 16_000
 
 log = logging.getLogger("fabric_pg")
 
@@ -164,7 +166,7 @@ class Job:
     def abort(self, reason: str) -> None:
         # A child shares the rank's sockets, and would break them behind its back.
         self.require_own_process()
-        message = f"{self.roster.describe([self.rank])} aborted the job{': ' * bool(reason)}{reason}"
+        message = f"{self.roster.describe([self.rank])} aborted the job{': ' * bool(reason)}{reason[:_LONGEST_TEXT]}"
         # A blocked call must be free within a quarter of a second, even if the store is slow.
         self.fail(Cause(AbortedError, message, (self.rank,)), patience=0.15)
 
@@ -207,8 +209,8 @@ class Job:
 
 def format_error(error: BaseException) -> str:
     """The exception in one line, then its traceback."""
-    summary = f"{type(error).__name__}{': ' * bool(str(error))}{error}".partition("\n")[0]
+    summary = f"{type(error).__name__}{': ' * bool(str(error))}{error}".partition("\n")[0][:_LONGEST_TEXT]
     if isinstance(error, CollectiveError):
         return summary
-    trace = "".join(traceback.format_exception(error))[-16000:]
+    trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
     return summary + "".join(f"\n  | {line}" for line in trace.splitlines())

@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 
 from fabric_pg import _compat, _site
-from fabric_pg._collective import GlooCollective, TorchCollective
+from fabric_pg._collective import TorchCollective
 from fabric_pg._errors import CollectiveError
+from fabric_pg._gloo_collective import GlooCollective
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._session import require_fit
 from fabric_pg._threads import Deadline, Task
