@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import time
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -146,7 +145,10 @@ class Succession:
         lineage, ids = self._lineage, _ids_in(self._session)
         for _ in range(_MOST_ROUNDS):
             place = election.hold(ids[rank] for rank in cause.ranks if cause.is_loss)
-            store, ids = _reach(place, terms.patience) if isinstance(place, Address) else place, lineage.members
+            store, ids = (
+                _reach(place, lineage, terms.patience) if isinstance(place, Address) else place,
+                lineage.members,
+            )
             if store is None:
                 cause = Cause(PeerFailedError, "the new rank 0 was lost as the job recovered", (0,), is_loss=True)
                 continue
@@ -218,9 +220,10 @@ def _require_working_device(session: Session) -> None:
         raise RuntimeError(f"Rank {session.job.rank} cannot go on with its GPU: {problem}")
 
 
-def _reach(address: Address, seconds: float) -> Store | None:
-    task, end = Task("connect", lambda: chair.connect(address)), time.monotonic() + seconds
+def _reach(address: Address, lineage: Lineage, seconds: float) -> Store | None:
+    task, deadline = Task("connect", lambda: chair.connect(address)), Deadline(seconds)
     while not task.poll(SLICE):
-        if time.monotonic() > end:
+        # If the host dies under it, torch's client keeps trying.
+        if not deadline.remaining or lineage.roster.ended(lineage.members[:1]):
             return None
     return None if task.error is not None else task.result()
