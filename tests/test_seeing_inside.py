@@ -95,7 +95,7 @@ def test_status_counts_calls_bytes_and_time():
     assert (pair.ranks, pair.calls, pair.bytes, outsider.groups["pair"].calls) == ((0, 1), 1, 16, 0)
     assert pair.waited > 0.5
     assert (status.calls, status.bytes, status.pending, status.failure) == (3, 1064, (), None)
-    assert "pair: 2 ranks on gloo and tcp, 1 calls, 16 bytes" in str(status)
+    assert "pair: 2 ranks on gloo and shm, 1 calls, 16 bytes" in str(status)
     with pytest.raises(dataclasses.FrozenInstanceError):
         pair.calls = 0
     with pytest.raises(TypeError):
