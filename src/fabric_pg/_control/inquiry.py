@@ -39,6 +39,7 @@ class Inquiries:
         self._warned_of: set[object] = set()
         self._departures_seen: tuple[set[object], int] = (set(), 0)
         self._next_look = 0.0
+        self._whereabouts: object = None
         self._next_departure_check = 0.0
 
     def consider(self, now: float) -> None:
@@ -76,10 +77,18 @@ class Inquiries:
     def _for_torch_calls(self, now: float) -> Callable[[], object] | None:
         if now < self._next_look:
             return None
-        self._next_look = now + _TORCH_INTERVAL
+        # Reading the recorder during a group's first call can crash, so the program must have stood still for a tick.
+        before, self._whereabouts = self._whereabouts, self._job.program.whereabouts()
+        is_still = before == self._whereabouts or any(
+            wait.blocked >= _TORCH_INTERVAL for wait in self._job.ledger.waits()
+        )
+        if is_still:
+            self._next_look, self._whereabouts = now + _TORCH_INTERVAL, None
         for backend in self._job.torch_calls.nccl_backends():
             if (error := _compat.nccl_error(backend)) is not None:
                 return functools.partial(explain_torch_error, self._job, "an NCCL call", error)
+        if not is_still:
+            return None
         standing = self._standstill.measure(now)
         self._warned_of &= standing.keys()
         if any(seconds >= self._warn_after for key, seconds in standing.items() if key not in self._warned_of):

@@ -1,5 +1,6 @@
 """Where the user's program is, as seen from another thread."""
 
+import gc
 import linecache
 import os
 import sys
@@ -35,6 +36,13 @@ class Program:
         frame = self._frame()
         return None if frame is None else (frame, frame.f_lasti)
 
+    def whereabouts(self) -> object:
+        """Equal for as long as it may be waiting for the same thing. Unlike a position, it keeps no variables alive."""
+        if self.may_await_work():
+            return "awaiting work"
+        frame = self._frame()
+        return frame and (id(frame), frame.f_code, frame.f_lasti)
+
     def line(self) -> str:
         """'train.py:88', for the innermost frame outside the installed libraries, if there is one."""
         innermost = self._frame()
@@ -57,7 +65,14 @@ class Program:
         return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
     def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._thread.ident or 0)
+        # Before Python 3.11.9, a collection in the middle of that call can deadlock the process.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(self._thread.ident or 0)
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def is_interactive() -> bool:
