@@ -67,8 +67,9 @@ class _Restartable(Generic[T]):
         with _quick_collections(), collective._expecting_recovery(self._timeout):
             while True:
                 try:
+                    _wait_for_all(collective, "the start")
                     result = self._fn(owner, *args, **kwargs)
-                    _wait_for_all(collective)
+                    _wait_for_all(collective, "the end")
                     return result
                 except Exception as error:
                     if (job := collective._job()) is None or not collective._can_recover():
@@ -98,11 +99,11 @@ class _Restartable(Generic[T]):
         return collective._recover(self._min_ranks, self._timeout, names, may_stop=True)
 
 
-def _wait_for_all(collective: TorchCollective) -> None:
-    """A rank that had returned could not take part in a restart."""
+def _wait_for_all(collective: TorchCollective, place: str) -> None:
+    """A rank that was still launching, or had returned, could not take part in a restart."""
     session = collective._session
     if session is not None and (session.is_open or session.job.failure) and session.has_gloo:
-        session.channel().run(lambda: in_place.long_barrier("the end of the restartable function"), _FOREVER)
+        session.channel().run(lambda: in_place.long_barrier(f"{place} of the restartable function"), _FOREVER)
 
 
 @contextlib.contextmanager
