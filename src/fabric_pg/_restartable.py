@@ -15,14 +15,11 @@ from fabric_pg._attach import report
 from fabric_pg._collective import TorchCollective
 from fabric_pg._control.cause import name_ranks
 from fabric_pg._control.symptoms import fail_because_of
-from fabric_pg._ops import in_place
 from fabric_pg._recovery.succession import Recovery
 
 T = TypeVar("T")
 
 log = logging.getLogger("fabric_pg")
-
-_FOREVER = 1e9
 
 
 def restartable(
@@ -103,7 +100,7 @@ def _wait_for_all(collective: TorchCollective, place: str) -> None:
     """A rank that was still launching, or had returned, could not take part in a restart."""
     session = collective._session
     if session is not None and (session.is_open or session.job.failure) and session.has_gloo:
-        session.channel().run(lambda: in_place.long_barrier(f"{place} of the restartable function"), _FOREVER)
+        session.wait_for_all(f"{place} of the restartable function")
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from fabric_pg._hosting import StoreHost
 from fabric_pg._launch import Launch
 from fabric_pg._network.hanging_up import hang_up_on
 from fabric_pg._network.offers import Binding
+from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
 from fabric_pg._settings import NODE, WORLD, Settings
@@ -42,6 +43,8 @@ from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forev
 from fabric_pg._watch import Watch
 
 log = logging.getLogger("fabric_pg")
+
+_FOREVER = 1e9
 
 
 def require_fit(settings: Settings, rank: int, size: int, backend: str) -> None:
@@ -164,6 +167,10 @@ class Session:
 
     def channel(self, name: str = WORLD) -> Channel:
         return self._scope.channel(name)
+
+    def wait_for_all(self, op: str) -> None:
+        """A barrier of the world that is meant to be long, and so neither warns nor times out."""
+        self.channel().run(lambda: in_place.long_barrier(op), _FOREVER)
 
     def channel_for_ddp(self, group: ProcessGroup) -> Channel | None:
         return self._scope.connector.open_for_ddp(group)

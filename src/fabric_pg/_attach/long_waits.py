@@ -13,10 +13,7 @@ from typing_extensions import Self
 
 from fabric_pg._attach.hook import Attachable, Hook, name_swapped
 from fabric_pg._attach.reporting import report
-from fabric_pg._ops import in_place
 from fabric_pg._session import Session
-
-_FOREVER = 1e9
 
 
 class _EndlessBarrier:
@@ -26,8 +23,7 @@ class _EndlessBarrier:
 
     def __call__(self) -> None:
         assert self._collective._session is not None
-        world = self._collective._session.channel()
-        world.run(lambda: in_place.long_barrier(self._op), _FOREVER)
+        self._collective._session.wait_for_all(self._op)
 
     def __enter__(self) -> Self:
         return self
