@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from harness import die, endings_of, error_of, event, freeze, in_processes, on_ranks, soon, stay_away
+from harness import Resources, die, endings_of, error_of, event, freeze, in_processes, on_ranks, soon, stay_away
 
 from fabric_pg import AbortedError, CollectiveError, GroupClosedError, PeerFailedError, TorchCollective
 from fabric_pg._control.board import client_behind
@@ -367,8 +367,9 @@ def test_many_recoveries_leave_nothing_behind():
             collective.barrier()
             time.sleep(1)
             gc.collect()
-            process, store = psutil.Process(), client_behind(collective._session.site.store)
-            found = process.num_threads(), process.num_fds(), store.num_keys() // 20
+            # Not all descriptors: the monitor reads /proc at any moment, and libuv opens one pipe for good.
+            held, store = Resources.now(), client_behind(collective._session.site.store)
+            found = len(held.native_threads), len(held.sockets), store.num_keys()
             collective.barrier()
             return found
 
@@ -380,7 +381,9 @@ def test_many_recoveries_leave_nothing_behind():
         return found
 
     for first, last in on_ranks(work, 3, mesh={"dp": -1}):
-        assert first == last
+        assert first[:2] == last[:2]
+        # Each generation begins on an empty store.
+        assert last[2] < 2 * first[2]
 
 
 def test_bad_calls():
