@@ -1,17 +1,12 @@
-"""The plugin: its arguments and its life cycle."""
+"""The plugin: its arguments, its methods and its pickle."""
 
-import contextlib
 import copy
 import multiprocessing.context
-import sys
-import threading
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Store
@@ -20,19 +15,19 @@ from typing_extensions import Self
 
 from fabric_pg import _attach, _site
 from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
-from fabric_pg._compat import GlooRequest, not_compiled
+from fabric_pg._compat import not_compiled
 from fabric_pg._control.abort import Step
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._group import Group
+from fabric_pg._lifetime import Lifetime
 from fabric_pg._operations import Operations
 from fabric_pg._ops import in_place
 from fabric_pg._ops.channel import Channel
-from fabric_pg._recovery.succession import Recovery, Succession, lineage_of
+from fabric_pg._recovery.succession import Recovery
 from fabric_pg._registry import Registry
-from fabric_pg._scope import Scope, State
-from fabric_pg._session import Session, require_fit
+from fabric_pg._scope import Scope
+from fabric_pg._session import require_fit
 from fabric_pg._settings import WORLD, Settings
-from fabric_pg._site import Site
 from fabric_pg._status import Status, snapshot
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.process_groups import ABORTED
@@ -41,7 +36,7 @@ _CREATED = "create_group"
 _INIT_ARGUMENTS = ("device_id", "group_name", "pg_options")
 
 
-class TorchCollective(Operations, _attach.Attachable):
+class TorchCollective(Operations, Lifetime):
     """Named process groups for Fabric and Trainer, on the job's own backend.
 
     Pass it in ``plugins=[...]`` and use it as ``fabric.collective`` or ``trainer.collective``, or use it alone
@@ -97,18 +92,8 @@ class TorchCollective(Operations, _attach.Attachable):
         self._begin(settings, Scope(settings.declared_names))
 
     def _begin(self, settings: Settings, scope: Scope) -> None:
-        super().__init__()
-        self._settings = settings
-        self._scope = scope
-        self._session = None
-        self._lineage = None
-        self._recovery_timeouts = []
-        self._is_terminating = False
-        self._strategies = weakref.WeakSet()
-        self._own_group = WORLD
-        self._is_attached = False
-        self._sole_device: torch.device | None = None
-        self._opening = threading.RLock()
+        Operations.__init__(self)
+        super()._begin(settings, scope)
         scope.open_on_demand = self._open_on_demand
         _attach.install()
 
@@ -220,7 +205,7 @@ class TorchCollective(Operations, _attach.Attachable):
         if _CREATED in self.groups:
             raise RuntimeError(f"`{type(self).__name__}` already owns a group. Make more with `groups.create`.")
         self.groups.create(_CREATED, members or self[WORLD].ranks, backend=backend, timeout=timeout)
-        self._own_group, self._repeats = _CREATED, None
+        self._use_group(_CREATED)
         return self
 
     def teardown(self) -> Self:
@@ -296,6 +281,9 @@ class TorchCollective(Operations, _attach.Attachable):
     def _handle(self) -> Group:
         return Group(self._scope.acting(), self._own_group)
 
+    def _use_group(self, name: str) -> None:
+        self._own_group, self._repeats = name, None
+
     def _choose_backend(self, asked: str | None) -> str | None:
         if isinstance(asked, str) and ":" in asked:
             asked = "nccl" if "nccl" in asked.lower() else "gloo"
@@ -312,92 +300,6 @@ class TorchCollective(Operations, _attach.Attachable):
     def _open_on_demand(self) -> None:
         if self._session is None and (self._sole_device is not None or self._would_borrow()):
             self.setup()
-
-    @contextlib.contextmanager
-    def _expecting_recovery(self, timeout: float) -> Iterator[None]:
-        self._recovery_timeouts.append(timeout)
-        try:
-            yield
-        finally:
-            self._recovery_timeouts.remove(timeout)
-
-    def _can_recover(self) -> bool:
-        """Not before the ranks have met, nor after an orderly end."""
-        if (session := self._session) is None or not (session.is_open or session.job.failure):
-            return False
-        return self._lineage is not None or bool(session.launch.standby_addresses)
-
-    def _recover(
-        self, min_ranks: int, timeout: float, names: Collection[str] | None = None, may_stop: bool = False
-    ) -> Recovery | None:
-        """`names` limits the groups that are opened again. With `may_stop`, a requested stop gives None."""
-        self._scope.acting()
-        if (session := self._session) is not None:
-            session.job.require_own_process()
-        if session is None or not self._can_recover():
-            raise self._scope.not_open()
-        with self._opening, self._expecting_recovery(timeout):
-            self._lineage, own_group = self._lineage or lineage_of(session), self._own_group
-            succession = Succession(session, self._settings, self._scope, self._lineage, self._take_session)
-            recovery = succession.run(
-                sys.exc_info()[1],
-                min_ranks,
-                timeout,
-                names,
-                lambda: may_stop and (self._scope.is_stop_requested or self._is_terminating),
-            )
-        if recovery is not None:
-            self._own_group = own_group if own_group in self.groups else WORLD
-            for strategy in self._strategies:
-                _attach.renumber(self, strategy)
-        return recovery
-
-    def _take_session(self, session: Session) -> None:
-        self._own_group, self._repeats, self._session = WORLD, None, session
-
-    def _open(self, site: Site, begin: Callable[[Session], None] = Session.open) -> None:
-        self._scope.is_stop_requested &= self._session is None
-        lineage, last, settings = self._lineage, self._session, self._settings
-        if (
-            lineage
-            and last
-            and last.launch.binding
-            and site.default_group == "borrowed"
-            and lineage.default_group() is dist.group.WORLD
-        ):
-            # It runs on what a recovery has left of the job.
-            site, settings = (
-                replace(site, heritage=lineage.heritage(last.launch.binding, False)),
-                lineage.adapt(settings),
-            )
-        else:
-            self._lineage = None
-        self._take_session(session := Session(settings, self._scope, site))
-        try:
-            begin(session)
-        except BaseException:
-            if self._scope.state is State.NEW:
-                self._session = None
-            raise
-
-    def _attach(self, sole_device: torch.device | None) -> None:
-        self._is_attached, self._sole_device, self._scope.origin = True, sole_device, None
-
-    def _open_early(self, device: torch.device, request: GlooRequest) -> bool:
-        if dist.is_initialized() or self._is_open():
-            return False
-        site = _site.ahead_of_default_group(request, self._settings.timeout, device)
-        self._open(site, lambda session: session.open_early(request))
-        return True
-
-    def _open_attached(self, device: torch.device, alone: bool) -> None:
-        backend, timeout = self._settings.backend, self._settings.timeout
-        site = (_site.on_one_device if alone else _site.on_default_group)(backend, timeout, device)
-        with self._opening:
-            if self._session is None or not self._session.is_open:
-                self._open(site)
-            else:
-                self._session.continue_on(site)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, so that a checkpoint that holds the collective loads with ``weights_only=True``."""

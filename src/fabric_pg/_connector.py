@@ -5,20 +5,19 @@ import functools
 import hashlib
 import json
 import logging
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 from fabric_pg import _compat
-from fabric_pg._compat import Backend, GlooDevice
+from fabric_pg._backends import Backends, without_gloo
 from fabric_pg._control import blame
 from fabric_pg._control.abort import REAP_SECONDS
-from fabric_pg._control.board import LEFT, own_connection
+from fabric_pg._control.board import LEFT
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import prepare_to_close
 from fabric_pg._control.job import Job
@@ -38,12 +37,10 @@ from fabric_pg._ops.repeats import Repeats
 from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site, has_nccl
 from fabric_pg._threads import Deadline, Task, all_at_once
-from fabric_pg._transports.gloo import GlooTransport
 from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl import NcclTransport
-from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import LocalTransport, MissingTransport
-from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, common_name, unique_name
+from fabric_pg._transports.process_groups import BorrowedGroup, OwnedGroup, common_name
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 from fabric_pg._transports.shm import ShmTransport
 
@@ -66,10 +63,6 @@ def connect_natively(job: Job, connect: Callable[[], T]) -> T:
     return task.result()
 
 
-def _without_gloo(cause: Cause) -> str:
-    return f"This needs Gloo, and the job was started with NCCL alone, because {cause.message}"
-
-
 class Connector:
     """Each group gets a private Gloo backend for our calls, and a process group for the user's."""
 
@@ -78,19 +71,16 @@ class Connector:
     ) -> None:
         """A cause in place of the binding says why an NCCL job has no Gloo."""
         self.job = job
-        self.site = site
+        self._default_backend, self._default_timeout = site.backend, site.timeout
         self._settings = settings
         self._binding = binding
         self._anchors = anchors
         self._check = settings.check if isinstance(binding, Binding) else False
         self._is_checked = self._check is not False
-        self._prefix = prefix
+        self._backends = Backends(site, prefix, binding, anchors, self._is_checked)
         self._times_made: Counter[str] = Counter()
-        self._devices: list[GlooDevice] = []
-        self._idle_stores: list[Store] = []
         self._channels: list[Channel] = []
         self._for_ddp: dict[str, Channel | None] = {}
-        self._lock = threading.Lock()
 
     def open(
         self,
@@ -101,8 +91,8 @@ class Connector:
         borrowed: ProcessGroup | None = None,
     ) -> Channel:
         """Blocks until all of `ranks` have come. `borrowed` becomes the group's process group."""
-        job, timeout = self.job, timeout or self.site.timeout
-        backend = _compat.backend_name(borrowed) if borrowed else backend or self.site.backend
+        job, timeout = self.job, timeout or self._default_timeout
+        backend = _compat.backend_name(borrowed) if borrowed else backend or self._default_backend
         require_backend(backend)
         job.raise_if_failed()
         members, key = Members.seen_by(job.rank, name, ranks), self._next_key(name, ranks)
@@ -114,13 +104,14 @@ class Connector:
             is_alone = members.size == 1 or members.index < 0
             channel.transport_name = SHM if could_share and is_alone else self._binding.transport
         elif members.size > 1:
-            channel.why_not_on_cpu = _without_gloo(self._binding)
+            channel.why_not_on_cpu = without_gloo(self._binding)
             if backend == "gloo":
                 raise RuntimeError(channel.why_not_on_cpu)
         self._declare(name, ranks)
         if members.index < 0:
             return channel
-        public = BorrowedGroup(borrowed, name) if borrowed else self._plan_process_group(members, key, backend, timeout)
+        plan = self._backends.plan_process_group
+        public = BorrowedGroup(borrowed, name) if borrowed else plan(members, key, backend, timeout)
         transport = LocalTransport() if members.size == 1 else self._connect(members, key, backend, timeout, public)
         channel.process_group = public
         channel.host = HostCalls(job, members, key, transport, self._is_checked)
@@ -142,7 +133,7 @@ class Connector:
         job, ranks = self.job, tuple(dist.get_process_group_ranks(group))
         if (known := common_name(group)) not in self._for_ddp and job.roster.are_on_one_machine(ranks):
             members = Members.seen_by(job.rank, WORLD if group is dist.group.WORLD else group.group_desc, ranks)
-            key, timeout = self._next_key("", ranks), _compat.timeout_of(group) or self.site.timeout
+            key, timeout = self._next_key("", ranks), _compat.timeout_of(group) or self._default_timeout
             with self._opening(members, key, Call("DDP's set-up"), timeout) as wait:
                 wishes = meet(job, wait, Wish.of(self._settings.network))
                 transport = self._share_memory(members, wait, wishes, MissingTransport())
@@ -191,10 +182,7 @@ class Connector:
                 log.warning("Could not close a process group: %r", error)
 
     def release(self) -> None:
-        """Drop the sockets that all groups have shared."""
-        self._devices.clear()
-        self._idle_stores.clear()
-        self.site = replace(self.site, store=None)
+        self._backends.release()
 
     def _declare(self, name: str, ranks: tuple[int, ...] | None) -> None:
         if self.job.line is not None:
@@ -219,7 +207,7 @@ class Connector:
                 advice = "Every member must make the same call, with the same `backend`."
                 job.fail_and_raise(blame.for_disagreement(title, texts, advice, group=members.name, op=verb))
             wait.timeout = wait.waited + max(timeout, CONNECT_SECONDS)
-            host = connect_natively(job, lambda: self._new_transport(members, key, timeout))
+            host = connect_natively(job, lambda: self._backends.new_transport(members, key, timeout))
             connect_natively(job, public.get)
             if isinstance(host, MissingTransport):
                 return host
@@ -260,47 +248,3 @@ class Connector:
         reports = roll_call(job, set(wait.peers))
         if cause := blame.for_dead_end(job.rank, wait, declared, reports, job.roster):
             job.fail_and_raise(cause)
-
-    def _plan_process_group(self, members: Members, key: str, backend: str, timeout: float) -> OwnedGroup:
-        name = unique_name(key)
-
-        def make() -> tuple[ProcessGroup, Store]:
-            store = self._prefixed(self.site.store if members.size > 1 else None, f"{key}/public")
-            if backend == "nccl":
-                with muzzled_watchdog():
-                    native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
-            else:
-                native = self._new_gloo(members, f"{key}/public", timeout)
-            return _compat.new_process_group(store, native, name, members.name), store
-
-        return OwnedGroup(make, members.ranks, in_tables=self.site.default_group != "none" or self.site.is_attached)
-
-    def _new_transport(self, members: Members, key: str, timeout: float) -> Transport:
-        if not isinstance(self._binding, Binding):
-            return MissingTransport()
-        return GlooTransport(self._new_gloo(members, f"{key}/calls", timeout), self._is_checked, self._binding.is_lazy)
-
-    def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
-        if not isinstance(binding := self._binding, Binding):
-            raise RuntimeError(_without_gloo(binding))
-        with self._lock:
-            devices = self._devices or binding.open_devices()
-            # A lazy device shuts down with the first of its backends that ends.
-            self._devices = [] if binding.is_lazy else devices
-            # Gloo blocks its store's connection while it connects, so threads that open groups need one each.
-            store = self._idle_stores.pop() if self._idle_stores and members.size > 1 else None
-        if store is None and members.size > 1:
-            assert self.site.store is not None
-            store = own_connection(self.site.store)
-        backend = _compat.new_gloo_backend(
-            self._prefixed(store, key), members.index, members.size, devices, max(timeout, CONNECT_SECONDS)
-        )
-        if binding.is_lazy:
-            self._anchors.cast(key.partition("/")[0], backend)
-        _compat.set_gloo_timeout(backend, timeout)
-        if store is not None:
-            self._idle_stores.append(store)
-        return backend
-
-    def _prefixed(self, store: Store | None, key: str) -> Store:
-        return dist.HashStore() if store is None else PrefixStore(f"{self._prefix}/{key}", store)

@@ -73,9 +73,9 @@ class _Restartable(Generic[T]):
                         raise
                     cause = fail_because_of(job, error) if collective._is_open() else None
                     job.is_reported = True
-                    is_final = job.failure is None or job.failure.is_final
-                    has_restarts = restarts < self._max_restarts
-                    recovery = self._recover(collective, names) if has_restarts and not is_final else None
+                    recovery = None
+                    if restarts < self._max_restarts and job.failure is not None and not job.failure.is_final:
+                        recovery = collective._recover(self._min_ranks, self._timeout, names, may_stop=True)
                     if recovery is None and cause is not None:
                         raise cause from error
                     if recovery is None:
@@ -90,10 +90,6 @@ class _Restartable(Generic[T]):
                 torch.cuda.empty_cache()
                 restarts += 1
                 _tell_of(recovery, restarts, self._max_restarts, time.monotonic() - job.failed_at)
-
-    def _recover(self, collective: TorchCollective, names: set[str]) -> Recovery | None:
-        """None if some rank has asked to stop."""
-        return collective._recover(self._min_ranks, self._timeout, names, may_stop=True)
 
 
 def _wait_for_all(collective: TorchCollective, place: str) -> None:
