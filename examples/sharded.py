@@ -1,6 +1,7 @@
 """FSDP and tensor parallelism on the collective's mesh: python examples/sharded.py
 
 `collective.device_mesh` is a `DeviceMesh` on the named groups, so torch's calls on it are aborted with the job.
+It runs on the CPU, where FSDP works in torch 2.13 but not yet in 2.8.
 """
 
 import argparse

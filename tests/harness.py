@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
+from lightning_utilities.core.imports import RequirementCache
 
 from fabric_pg._threads import Deadline
 from fabric_pg.testing import _ranks, run
@@ -25,6 +27,20 @@ ROOT = Path(__file__).parent.parent
 DEADLINE = 90
 # Longer than any test waits, for a rank that stays away until the job fails.
 FOREVER = 60
+
+
+def has(requirement):
+    return bool(RequirementCache(requirement))
+
+
+def needs(requirement, feature):
+    return pytest.mark.skipif(not has(requirement), reason=f"{feature} needs {requirement}")
+
+
+needs_lazy = needs("torch>=2.8", "connecting lazily")
+needs_recorder = needs("torch>=2.8", "seeing torch's own Gloo calls")
+# It fails in torch 2.8 and before, for want of operations in Gloo. The versions between have not been tried.
+needs_fsdp = needs("torch>=2.13", "FSDP on the CPU")
 
 
 @dataclass
@@ -48,7 +64,7 @@ class Resources:
             {thread.id for thread in process.threads()},
             {link for link in links if link[1].startswith(("socket:", "anon_inode:", "/dev/shm/fabric_pg"))},
             children,
-            {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
+            {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TORCHINDUCTOR_"))},
         )
 
     def new(self):

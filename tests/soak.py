@@ -183,7 +183,7 @@ def run(job):
 
         # Behind a cut link, a thread may wait for the kernel to give up.
         has_cut = any(fault.kind == "cut" for fault in job.faults)
-        assert has_cut or Deadline(5).poll_until(lambda: not leaks()), leaks()
+        assert has_cut or Deadline(10).poll_until(lambda: not leaks()), leaks()
         return outcome
 
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,6 @@
 import pytest
 from conformance import check_cases, every_dtype_and_op, random_cases
-from harness import on_ranks
+from harness import needs_lazy, on_ranks
 
 TRANSPORTS = {
     "shm": {"transport": "shm"},
@@ -11,10 +11,11 @@ TRANSPORTS = {
     "shm-threads": {"transport": "shm", "threads": True},
     "tcp-threads": {"transport": "tcp", "threads": True},
 }
+NAMES = [pytest.param(name, marks=[needs_lazy] if "lazy" in name else []) for name in TRANSPORTS]
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4])
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", NAMES)
 def test_the_world_equals_one_process(transport, world_size):
     cases = random_cases()
     counts = on_ranks(lambda collective: check_cases(collective["world"], cases), world_size, **TRANSPORTS[transport])
@@ -22,7 +23,7 @@ def test_the_world_equals_one_process(transport, world_size):
 
 
 @pytest.mark.parametrize("ranks", [[2], [1, 2], [3, 0, 2]], ids=str)
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", NAMES)
 def test_a_subgroup_equals_one_process(transport, ranks):
     cases = random_cases()
 

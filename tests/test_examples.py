@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from harness import ROOT, python
+from harness import ROOT, needs_fsdp, python
 
 TRAIN = ROOT / "examples/train.py"
 TEXT = "Grüße aus dem Süden.\nA second line.\n" * 3
@@ -56,7 +56,8 @@ def printed_numbers(example, *arguments, cwd):
 
 
 @pytest.mark.parametrize(
-    ("example", "alone"), [("contrastive.py", ["--ranks=1"]), ("sharded.py", ["--dp=1", "--tp=1"])]
+    ("example", "alone"),
+    [("contrastive.py", ["--ranks=1"]), pytest.param("sharded.py", ["--dp=1", "--tp=1"], marks=needs_fsdp)],
 )
 def test_training_on_several_ranks_has_the_losses_of_one(example, alone, tmp_path):
     losses = printed_numbers(example, *alone, cwd=tmp_path)

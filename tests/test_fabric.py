@@ -7,7 +7,17 @@ import lightning_fabric
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, Resources, endings_of_processes, error_of, event, in_processes, isolated, stay_away
+from harness import (
+    FOREVER,
+    Resources,
+    endings_of_processes,
+    error_of,
+    event,
+    in_processes,
+    isolated,
+    needs_fsdp,
+    stay_away,
+)
 from lightning.fabric.plugins import MixedPrecision, TorchCheckpointIO
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
@@ -86,6 +96,7 @@ def test_a_lightning_module_reaches_it_through_its_trainer():
     assert in_processes(work, 2) == [2, 2]
 
 
+@needs_fsdp
 def test_model_parallel_strategy():
     def work(rank):
         fabric = new_fabric(

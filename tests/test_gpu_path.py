@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from conformance import check_cases, every_dtype_and_op
 from gradients import CASES, compare
-from harness import endings_of, error_of, in_processes, on_ranks, stay_away
+from harness import endings_of, error_of, has, in_processes, needs, on_ranks, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, TorchCollective, _compat, _connector
 from fabric_pg._ops.gpu_calls import GpuCalls
@@ -42,8 +42,9 @@ def pretend_to_have_nccl(**arguments):
 @pytest.mark.parametrize("check", ["auto", True, False])
 def test_it_equals_one_process(check):
     cases = [case for case in every_dtype_and_op((5,)) if case.dtype in (torch.float32, torch.int16)]
-    # Gloo's own `reduce` writes to the other members' buffers, and it has no mean.
+    # Gloo's own `reduce` writes to the other members' buffers, it has no mean, and an older one lacks more.
     cases = [case for case in cases if case.kind != "reduce" and case.op != "mean"]
+    cases = [case for case in cases if has("torch>=2.13") or case.kind not in ("all_to_all", "reduce_scatter")]
 
     def work(collective):
         channel = stand_in(collective, check)
@@ -64,6 +65,7 @@ def test_an_nccl_job_recovers_with_new_communicators():
     assert in_processes(work, 2) == [(False, "nccl", 2)] * 2
 
 
+@needs("torch>=2.13", "`reduce_scatter` in the stand-in")
 def test_gradients_equal_one_process():
     def work(collective):
         channel = stand_in(collective)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, ROOT, error_of, in_processes, logged
+from harness import FOREVER, ROOT, error_of, has, in_processes, logged, needs_lazy
 from hosts import PORT, address_of
 from test_gpu_path import pretend_to_have_nccl
 
@@ -166,7 +166,9 @@ def test_a_firewall_that_lets_only_the_store_through(cluster, layout, host, verd
     cluster.leave_only_the_store(host, verdict)
     for error in failures(cluster, layout, {}):
         assert (type(error), error.ranks) == (PeerFailedError, ranks)
-        assert re.search(r"rank . cannot connect to rank . at 10\.7\.0\..(.*\n)+.*firewall", str(error))
+        # An older Gloo does not always say whom it could not reach.
+        target = r" to rank . at 10\.7\.0\." if has("torch>=2.8") else ""
+        assert re.search(rf"rank . cannot connect{target}.(.*\n)+.*firewall", str(error))
 
 
 @pytest.mark.parametrize("obstacle", ["a closed network", "an address that every host holds"])
@@ -184,7 +186,7 @@ def test_the_hosts_names_stand_in_for_a_route_that_fails(cluster, obstacle):
     ] * 2
 
 
-@pytest.mark.parametrize("traffic", ["ours", "backward", "lazy"])
+@pytest.mark.parametrize("traffic", ["ours", "backward", pytest.param("lazy", marks=needs_lazy)])
 @pytest.mark.parametrize("main", ["a", address_of("a", 6)])
 def test_a_cut_link_ends_the_job_on_both_sides(cluster, main, traffic):
     def work(rank):

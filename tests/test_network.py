@@ -10,7 +10,17 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import endings_of, endings_of_processes, error_of, in_processes, isolated, on_ranks, python, soon
+from harness import (
+    endings_of,
+    endings_of_processes,
+    error_of,
+    in_processes,
+    isolated,
+    needs_lazy,
+    on_ranks,
+    python,
+    soon,
+)
 from models import new_fabric
 from test_hosts import launch, listening
 
@@ -20,8 +30,6 @@ from fabric_pg._network.interfaces import Interface
 from fabric_pg._network.offers import make_offer
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._network.routes import Route, Sighting, find_route
-
-needs_lazy = pytest.mark.skipif(not _compat.HAS_LAZY_GLOO, reason="Gloo connects lazily from torch 2.8 on")
 
 HOST = [
     Interface("lo", ("127.0.0.1", "::1")),

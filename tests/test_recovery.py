@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import threading
 import time
 
@@ -19,7 +20,8 @@ from harness import Resources, die, endings_of, error_of, event, freeze, in_proc
 
 from fabric_pg import AbortedError, CollectiveError, GroupClosedError, PeerFailedError, TorchCollective
 from fabric_pg._control.board import client_behind
-from fabric_pg._recovery import election, quorum
+from fabric_pg._network.standby import Address
+from fabric_pg._recovery import chair, election, quorum
 from fabric_pg._recovery.succession import Succession
 from fabric_pg._session import Session
 
@@ -384,6 +386,14 @@ def test_many_recoveries_leave_nothing_behind():
         assert first[:2] == last[:2]
         # Each generation begins on an empty store.
         assert last[2] < 2 * first[2]
+
+
+def test_a_standby_store_that_closes_as_it_is_found_is_given_up(monkeypatch):
+    listener, probe = socket.create_server(("127.0.0.1", 0)), socket.create_connection
+    monkeypatch.setattr(socket, "create_connection", lambda *arguments: (probe(*arguments), listener.close())[0])
+    error, seconds = error_of(lambda: chair.connect(Address(*listener.getsockname())))
+    assert isinstance(error, ConnectionRefusedError)
+    assert seconds < 15
 
 
 def test_bad_calls():

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from harness import FOREVER, error_of, in_processes, logged, on_ranks, stay_away
+from harness import FOREVER, error_of, in_processes, logged, needs_recorder, on_ranks, stay_away
 from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
@@ -42,7 +42,7 @@ def test_the_warning_shows_a_circle_and_the_timeout_spares_a_bystander(caplog):
         assert "circle: 0 -> 1 -> 0" in warning or "circle: 1 -> 0 -> 1" in warning
 
 
-@pytest.mark.parametrize("wait", ["barrier", "backward"])
+@pytest.mark.parametrize("wait", [pytest.param("barrier", marks=needs_recorder), "backward"])
 def test_a_long_wait_in_lightning_warns_too(wait, caplog):
     def train(fabric):
         model = fabric.setup(torch.nn.Linear(1, 1))

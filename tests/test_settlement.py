@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import endings_of_processes, error_of, in_processes, stay_away
+from harness import endings_of_processes, error_of, in_processes, needs, needs_recorder, stay_away
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Model, new_fabric, new_trainer
 
@@ -76,6 +76,7 @@ def test_a_checkpoint_is_refused_if_it_may_hold_unreduced_data(is_told, tmp_path
     assert torch.load(tmp_path / "last.ckpt")["total"] == 2
 
 
+@needs("lightning>=2.5.3", "`save_on_exception`")
 @pytest.mark.parametrize(("cut_off", "saved"), [("gradients", ["step=2.ckpt"]), ("weights", [])])
 def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off, saved, tmp_path, monkeypatch):
     # As under NCCL, the gradients are to go through the backend.
@@ -104,6 +105,7 @@ def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off
     assert os.listdir(tmp_path) == saved
 
 
+@needs_recorder
 def test_the_monitor_acts_on_the_watchdogs_timeout():
     def train(fabric):
         gpu = Gpu()

@@ -29,6 +29,7 @@ NativeWork = Any
 
 TORCH_VERSION = str(torch.__version__)
 HAS_LAZY_GLOO = "lazy_init" in _native.ProcessGroupGloo.create_device.__doc__
+HAS_GLOO_RECORDER = hasattr(_native, "_dump_fr_trace")
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")

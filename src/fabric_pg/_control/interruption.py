@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from fabric_pg import _compat
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import Job
 from fabric_pg._control.program import is_interactive
@@ -69,7 +70,8 @@ class Interruption:
     def _free_the_program(self) -> None:
         """Once the abort has ended its call, Python raises the `KeyboardInterrupt`."""
         job = self._job
-        if job.program.is_in_torch_distributed() or job.torch_calls.hold_the_program():
+        may_wait_unseen = not _compat.HAS_GLOO_RECORDER and job.program.may_await_work()
+        if job.program.is_in_torch_distributed() or may_wait_unseen or job.torch_calls.hold_the_program():
             message = f"{job.roster.describe([job.rank])} got a KeyboardInterrupt at {job.program.line()}."
             job.fail(Cause(PeerFailedError, message, (job.rank,), is_interruption=True))
 

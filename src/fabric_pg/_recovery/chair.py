@@ -76,9 +76,18 @@ class Chair:
 
 def connect(address: Address) -> TCPStore:
     """May block for as long as the store's host is frozen."""
-    # torch's client would retry a closed port by itself, loudly.
+    # The port may close just after it was tried, so patience is only for a second attempt.
+    with contextlib.suppress(RuntimeError):
+        return _connect_within(address, _CONNECT_SECONDS)
+    return _connect_within(address, _STORE_SECONDS)
+
+
+def _connect_within(address: Address, seconds: float) -> TCPStore:
+    # torch's client would retry a closed port by itself, loudly, and until its timeout.
     socket.create_connection(address, _CONNECT_SECONDS).close()
-    return TCPStore(*address, timeout=timedelta(seconds=_STORE_SECONDS))
+    store = TCPStore(*address, timeout=timedelta(seconds=seconds))
+    store.set_timeout(timedelta(seconds=_STORE_SECONDS))
+    return store
 
 
 class Contact:
