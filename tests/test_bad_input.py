@@ -89,6 +89,7 @@ BAD_CALLS = [
     (lambda it: it.all_gather(ONE, ONE), TypeError, "`tensor_list` must be a list"),
     (lambda it: it.all_gather([ONE] * 2, ONE), ValueError, "tensors that share memory"),
     (lambda it: it.all_gather(list(torch.ones(3).unfold(0, 2, 1)), ONE), ValueError, "tensors that share memory"),
+    (lambda it: it.all_gather([(b := torch.ones(4))[::2], b[2:]], ONE), ValueError, "tensors that share memory"),
     (lambda it: torch.vmap(it.all_reduce)(ONE), TypeError, "inside `vmap`"),
     (lambda it: it.all_gather([torch.ones(3), torch.ones(3)], ONE), ValueError, r"float32\[3\], but `tensor` is"),
     (lambda it: it.gather(ONE, None, group_dst=it.rank), TypeError, "`gather_list` must be a list"),

@@ -1,7 +1,9 @@
 """Many calls, groups and ranks, odd texts, and what is past the limits."""
 
 import gc
+import resource
 import sys
+import time
 
 import psutil
 import pytest
@@ -83,3 +85,15 @@ def test_groups_past_the_limit_are_refused():
         return collective.groups.create("one more", [0]).sum(1)
 
     assert on_ranks(work, 1) == [1]
+
+
+def test_a_moment_without_descriptors_is_no_fault():
+    def work(collective):
+        collective.barrier()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3 if collective.rank else limits[0], limits[1]))
+        time.sleep(2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        return collective.sum(1)
+
+    assert on_ranks(work, 2) == [2, 2]

@@ -7,12 +7,9 @@ from pathlib import Path
 
 import fabric_pg
 import fabric_pg.testing
-from fabric_pg import _status
 
-# They have no public name, but `status()` returns them.
-RESULTS = [_status.Status, _status.GroupStatus, _status.PendingCall]
 # Users get these from the package, and never make one.
-HANDED_OUT = ("Group", "MetricBinding", "Recovery", "Registry", "Work", *(it.__name__ for it in RESULTS))
+HANDED_OUT = ("Group", "MetricBinding", "Recovery", "Registry", "Work", "Status", "GroupStatus", "PendingCall")
 
 
 def signature(function):
@@ -37,7 +34,6 @@ def describe(name, thing):
 def public_api():
     things = {name: getattr(fabric_pg, name) for name in fabric_pg.__all__}
     things |= {f"testing.{name}": getattr(fabric_pg.testing, name) for name in fabric_pg.testing.__all__}
-    things |= {it.__name__: it for it in (type(fabric_pg.TorchCollective().groups), *RESULTS)}
     return [line for name, thing in things.items() for line in describe(name, thing)]
 
 
@@ -52,8 +48,7 @@ def test_the_package_has_no_other_public_name():
 def test_the_reference_has_every_name():
     reference = (Path(__file__).parent.parent / "docs/reference.md").read_text()
     names = {re.match(r"(?:class )?([\w.]+)", line)[1].rpartition(".")[2] for line in public_api()}
-    hidden = {"__init__", "Registry", *(it.__name__ for it in RESULTS)}
-    assert {name for name in names - hidden if not re.search(rf"\b{name}\b", reference)} == set()
+    assert {name for name in names - {"__init__"} if not re.search(rf"\b{name}\b", reference)} == set()
 
 
 if __name__ == "__main__":

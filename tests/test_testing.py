@@ -21,6 +21,25 @@ def test_results_come_by_rank(threads):
 
 
 @BOTH
+def test_an_echo_that_was_turned_into_another_exception_comes_second(threads):
+    def work(collective):
+        if collective.rank:
+            raise KeyError("the first")
+        try:
+            collective.barrier()
+        except fabric_pg.CollectiveError as error:
+            raise AssertionError from error
+
+    with pytest.raises(KeyError, match="the first"):
+        run(work, 2, threads=threads)
+
+
+def test_a_rank_that_is_still_busy_does_not_hide_the_error():
+    with pytest.raises(fabric_pg.CollectiveTimeoutError):
+        run(lambda it: time.sleep(FOREVER) if it.rank == 0 else it.barrier(timeout=0.5), 2, deadline=8)
+
+
+@BOTH
 def test_the_first_exception_is_raised_and_not_its_echo(threads):
     def work(collective):
         assert collective.rank != 2, "rank 2 is wrong"

@@ -28,7 +28,9 @@ from fabric_pg._group import Group
 from fabric_pg._metrics import MetricBinding
 from fabric_pg._ops.work import Work
 from fabric_pg._recovery.succession import Recovery
+from fabric_pg._registry import Registry
 from fabric_pg._restartable import restartable
+from fabric_pg._status import GroupStatus, PendingCall, Status
 
 __all__ = [
     "Abort",
@@ -42,11 +44,15 @@ __all__ = [
     "GroupClosedError",
     "GroupError",
     "GroupExistsError",
+    "GroupStatus",
     "MetricBinding",
     "MismatchError",
     "NotAMemberError",
     "PeerFailedError",
+    "PendingCall",
     "Recovery",
+    "Registry",
+    "Status",
     "TorchCollective",
     "UnknownGroupError",
     "Work",

@@ -21,6 +21,8 @@ from fabric_pg._site import Site
 
 
 class Lifetime(_attach.Attachable):
+    """The private half of `TorchCollective`."""
+
     def _begin(self, settings: Settings, scope: Scope) -> None:
         self._settings = settings
         self._scope = scope
@@ -61,8 +63,10 @@ class Lifetime(_attach.Attachable):
             session.job.require_own_process()
         if session is None or not self._can_recover():
             raise self._scope.not_open()
-        with self._opening, self._expecting_recovery(timeout):
+        with self._opening, self._expecting_recovery(timeout), contextlib.ExitStack() as undo:
             self._lineage, own_group = self._lineage or lineage_of(session), self._own_group
+            # Even if this fails: calls that were meant for a part of the ranks must never go to all.
+            undo.callback(self._use_group, own_group if names is None or own_group in names else WORLD)
             succession = Succession(session, self._settings, self._scope, self._lineage, self._take_session)
             recovery = succession.run(
                 sys.exc_info()[1],
@@ -72,7 +76,6 @@ class Lifetime(_attach.Attachable):
                 lambda: may_stop and (self._scope.is_stop_requested or self._is_terminating),
             )
         if recovery is not None:
-            self._use_group(own_group if own_group in self._scope.channels else WORLD)
             for strategy in self._strategies:
                 _attach.renumber(self, strategy)
         return recovery

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from fabric_pg._attach.hook import Attachable
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._control.process_exit import set_the_exit_code
 from fabric_pg._threads import Deadline
 

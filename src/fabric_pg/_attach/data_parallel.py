@@ -7,7 +7,8 @@ from typing import Any
 from torch.nn import Module
 
 from fabric_pg import _compat
-from fabric_pg._attach.hook import Attachable, Hook, name_swapped
+from fabric_pg._attach.attachable import Attachable
+from fabric_pg._attach.hook import Hook, name_swapped
 from fabric_pg._ops.channel import Channel
 
 _SAMPLER_ARGUMENTS = "distributed_sampler_kwargs"

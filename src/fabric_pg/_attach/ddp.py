@@ -9,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_pg import _compat
 from fabric_pg._attach import ddp_buckets
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._attach.data_parallel import ddp_arguments
 from fabric_pg._attach.guards import DataGuard, Guard
-from fabric_pg._attach.hook import Attachable
 from fabric_pg._control.symptoms import explain_torch_error
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._errors import CollectiveError
@@ -34,9 +34,9 @@ class SetUpGuard(DataGuard):
                 strategy._ddp_kwargs = own
         if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1:
             for name in _compat.DDP_FORWARD_STEPS:
-                vars(module)[name] = _ForwardGuard(self._collective, self._owner, module, name)
+                vars(module)[name] = _ForwardGuard(self._collective, module, name)
             name = _compat.DDP_BUFFER_BROADCAST
-            vars(module)[name] = _BufferGuard(self._collective, self._owner, module, name)
+            vars(module)[name] = _BufferGuard(self._collective, module, name)
             if hasattr(module, "reducer") and _compat.backend_name(module.process_group) == "gloo":
                 watched = _WatchedGroup(self._collective, module, self._share_memory(module))
                 _compat.send_gradients_through(module, watched)
@@ -58,7 +58,7 @@ class SetUpGuard(DataGuard):
 class _ForwardGuard(Guard):
     """DDP broadcasts buffers, and its buckets' order, in the forward pass."""
 
-    def __init__(self, collective: Attachable, owner: Any, target: Any, name: str) -> None:
+    def __init__(self, collective: Attachable, target: Any, name: str) -> None:
         # A reference cycle would keep the model's memory until the next collection.
         super().__init__(collective, None, weakref.proxy(target), name)
         self._module = weakref.ref(target)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from fabric_pg._attach.hook import Attachable
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._attach.life_cycle import attach, unsupported
 
 

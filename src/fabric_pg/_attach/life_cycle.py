@@ -7,11 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._attach.children import supervise
 from fabric_pg._attach.data_parallel import EvaluationSetUp, require_ddp, shard_samplers
 from fabric_pg._attach.ddp import SetUpGuard
 from fabric_pg._attach.guards import BarrierGuard, BroadcastGuard, DecisionGuard, HarmlessGuard
-from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.hook import Hook
 from fabric_pg._attach.long_waits import PrepareData, RankZeroFirst
 from fabric_pg._attach.named_groups import GatherGuard, ReduceGuard
 from fabric_pg._attach.renumbering import Print, renumber

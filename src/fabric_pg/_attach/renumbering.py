@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._attach.data_parallel import shard_samplers
-from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.hook import Hook
 
 
 def renumber(collective: Attachable, strategy: Any) -> None:

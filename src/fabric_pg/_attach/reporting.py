@@ -1,6 +1,6 @@
 """Telling the job how a stretch of the user's code has ended."""
 
-from fabric_pg._attach.hook import Attachable
+from fabric_pg._attach.attachable import Attachable
 from fabric_pg._control.process_exit import is_failure
 from fabric_pg._control.symptoms import fail_because_of
 

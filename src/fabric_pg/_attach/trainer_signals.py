@@ -8,22 +8,27 @@ import signal
 import sys
 from typing import Any
 
-from fabric_pg._attach.hook import Attachable, Hook
+from fabric_pg._attach.attachable import Attachable
+from fabric_pg._attach.hook import Hook
 from fabric_pg._attach.reporting import report
 from fabric_pg._control.signals import ARRIVALS, has_only_our_handlers
 
 log = logging.getLogger("fabric_pg")
+
+_MEETING = "_broadcast_sigterm_tensor"
 
 
 def attach_to_signals(collective: Attachable, trainer: Any) -> None:
     """The Trainer makes these objects after its connector, so this is done as a run begins."""
     connector, loop = trainer._signal_connector, trainer.fit_loop
     stop = _Stop(collective, trainer)
+    # From 2.5.2 on, Lightning's ranks meet before each step, and ours takes the place of that meeting.
+    meets = hasattr(loop.epoch_loop, _MEETING)
     hooks: list[tuple[type[_SignalHook], Any, str]] = [
         (_Register, connector, "register_signal_handlers"),
         (_HasHandler, connector, "_has_already_handler"),
         (_Sigterm, connector, "_sigterm_notifier_fn"),
-        (_BeforeStep, loop.epoch_loop, "_broadcast_sigterm_tensor"),
+        (_BeforeStep, loop.epoch_loop, _MEETING) if meets else (_Step, loop.epoch_loop, "advance"),
         (_AfterEpoch, loop, "on_advance_end"),
     ]
     for hook, target, name in hooks:
@@ -53,10 +58,8 @@ class _Stop:
 
     @property
     def is_by_agreement(self) -> bool:
-        """Ranks may evaluate different numbers of batches, and before 2.5.2 even train them, so cannot meet there."""
-        trainer = self.trainer
-        meets = hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
-        return meets and trainer.state.fn == "fit" and trainer.world_size > 1
+        """Ranks may evaluate different numbers of batches, so they cannot meet there."""
+        return bool(self.trainer.state.fn == "fit" and self.trainer.world_size > 1)
 
     def raise_if_agreed(self, may_put_off: bool) -> None:
         trainer, session = self.trainer, self.collective._session
@@ -110,6 +113,12 @@ class _Sigterm(_SignalHook):
 class _BeforeStep(_SignalHook):
     def __call__(self) -> None:
         self._stop.raise_if_agreed(may_put_off=True)
+
+
+class _Step(_SignalHook):
+    def __call__(self, *args: Any) -> None:
+        self._stop.raise_if_agreed(may_put_off=True)
+        self._original(*args)
 
 
 class _AfterEpoch(_SignalHook):

@@ -36,7 +36,7 @@ def own_connection(store: Store) -> Store:
         return store
     if hasattr(store, "clone"):
         return cast(Store, store.clone())
-    # torch 2.7 does not tell a store's prefixes, so a name that is kept under them stands in.
+    # Before 2.8, torch does not tell a store's prefixes, so a name that is kept under them stands in.
     name = store.compare_set("fabric_pg/name", "", uuid.uuid4().hex).decode()
     return PrefixStore(name, TCPStore(client.host, client.port))
 

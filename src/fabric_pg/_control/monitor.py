@@ -10,10 +10,10 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.pulse import Pulse
 from fabric_pg._threads import Task
 
-_TICK = 0.15
+_WAKE_SECONDS = 0.15
 # A longer gap between two ticks means that the process was suspended.
 _LONGEST_TICK = 0.4
-# The first two may date from before its end.
+# The first two heartbeats that a rank reads after a pause may have been written during it.
 _BEATS_AFTER_A_PAUSE = 3
 
 # Runs at every tick, also after a failure, and is told the monitor's time.
@@ -55,7 +55,7 @@ class Monitor:
 
     def _run(self) -> None:
         while True:
-            is_stopped, now = self._stopped.wait(_TICK), time.monotonic()
+            is_stopped, now = self._stopped.wait(_WAKE_SECONDS), time.monotonic()
             if (pause := now - self._ticked_at) > self._longest_pause:
                 self._job.beats_to_hear = _BEATS_AFTER_A_PAUSE
             if is_stopped:

@@ -79,7 +79,8 @@ class Roster:
             return not process.is_running() or process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
         except psutil.NoSuchProcess:
             return True
-        except psutil.AccessDenied:
+        except (psutil.AccessDenied, OSError):
+            # This process may be out of descriptors for a moment.
             return False
 
     def describe(self, ranks: Iterable[int]) -> str:

@@ -24,7 +24,7 @@ def require_input(argument: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"`{argument}` must be a tensor, not {type(tensor).__name__}. "
-            "Wrap it in `torch.tensor`, or use `sum`, `mean`, `collect` or `share`."
+            "Make one tensor of it, or use `sum`, `mean`, `collect` or `share`."
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"`{argument}` must be a dense tensor. Convert it with `to_dense()` or `dequantize()`.")

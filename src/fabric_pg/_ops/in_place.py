@@ -3,7 +3,6 @@
 Each validates first, then stages in inference mode, where any tensor may be written and nothing is recorded.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from fabric_pg._ops.buffers import (
     specs,
 )
 from fabric_pg._ops.channel import Channel
+from fabric_pg._ops.overlap import any_overlap
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, nccl_can_reduce, require_reducible
 from fabric_pg._transports.nccl import StreamFence
@@ -223,9 +223,7 @@ def _decode_later(staging: Staging, reduction: Reduction, wire: Tensor, output: 
 def _require_outputs(channel: Channel, argument: str, tensors: Any) -> None:
     channel.members.require_one_each(argument, tensors)
     require_each(require_output, argument, tensors)
-    # Strided tensors may interleave, like the columns of a matrix, so only their first bytes count.
-    spans = sorted((it.data_ptr(), it.nbytes if it.is_contiguous() else 1) for it in tensors if it.numel())
-    if any(start + length > after for (start, length), (after, _) in itertools.pairwise(spans)):
+    if any_overlap(tensors):
         raise ValueError(
             f"`{argument}` holds tensors that share memory, as `[tensor] * n` does, so the results would "
             "overwrite each other. Make a new tensor for each member."

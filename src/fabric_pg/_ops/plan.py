@@ -8,13 +8,15 @@ from types import FrameType
 from typing import Generic, TypeVar
 
 import torch
+import torchmetrics
 
 from fabric_pg._compat import CPU, DYNAMO_FOLDER
 from fabric_pg._transports.protocol import Call, Request, Transfer
 
 T = TypeVar("T")
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# What stands between the user's line and a call.
+_GO_BETWEENS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, torchmetrics.__path__[0] + os.sep, DYNAMO_FOLDER)
 
 
 @dataclass(slots=True)
@@ -32,8 +34,8 @@ class Plan(Generic[T]):
 
 
 def calling_line() -> str:
-    """'train.py:88', for the innermost frame outside this package."""
+    """'train.py:88', for the line that has made the call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, DYNAMO_FOLDER)):
+    while frame is not None and frame.f_code.co_filename.startswith(_GO_BETWEENS):
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"

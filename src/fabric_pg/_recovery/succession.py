@@ -35,7 +35,7 @@ from fabric_pg._transports.process_groups import ABORTED
 
 log = logging.getLogger("fabric_pg")
 
-# Each of them can be spoilt by one more fault.
+# Elections in one recovery. One more fault can spoil each.
 _MOST_ROUNDS = 10
 
 

@@ -2,14 +2,16 @@
 
 import functools
 import io
+import math
 import multiprocessing
 import multiprocessing.connection
 import pickle
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -41,6 +43,9 @@ class Ending:
     value: Any = None
     error: BaseException | None = None
     trace: str = ""
+    is_late: bool = False
+    # All processes of a host share this clock.
+    at: float = field(default_factory=time.monotonic, compare=False)
 
 
 def run_ranks(fn: Function, size: int, threads: bool, seconds: float, arguments: dict[str, Any]) -> list[Ending]:
@@ -57,12 +62,16 @@ def unwrap(endings: list[Ending]) -> list[Any]:
     failed = [(rank, ending) for rank, ending in enumerate(endings) if ending.error is not None]
     if not failed:
         return [ending.value for ending in endings]
-    # Collective errors are mostly echoes of another rank's own, and late ranks mostly wait for a failed one.
-    rank, first = min(failed, key=lambda it: (isinstance(it[1].error, CollectiveError), not it[1].trace))
+    rank, first = min(failed, key=lambda it: _precedence(it[1]))
     assert first.error is not None
     if not first.trace:
         raise first.error
     raise first.error from RankError(f"on rank {rank}\n{first.trace}")
+
+
+def _precedence(ending: Ending) -> tuple[bool, bool, bool, float]:
+    """Late ranks mostly wait for a failed one, and collective errors are mostly echoes of another rank's own."""
+    return ending.is_late, isinstance(ending.error, CollectiveError), not ending.trace, ending.at
 
 
 def _new_collective(arguments: dict[str, Any]) -> TorchCollective:
@@ -71,16 +80,22 @@ def _new_collective(arguments: dict[str, Any]) -> TorchCollective:
 
 
 def _live(fn: Function, collective: TorchCollective, open_collective: Callable[[], object]) -> Ending:
+    raised_at = math.inf
     try:
         open_collective()
         with collective:
-            return Ending(fn(collective))
+            try:
+                return Ending(fn(collective))
+            finally:
+                # Ahead of the teardown, which tells the peers and may outlast theirs.
+                raised_at = time.monotonic()
     except BaseException as error:
-        return Ending(error=error, trace=traceback.format_exc())
+        return Ending(error=error, trace=traceback.format_exc(), at=min(raised_at, time.monotonic()))
 
 
 def _late(rank: int, seconds: float) -> Ending:
-    return Ending(error=TimeoutError(f"Rank {rank} was still running after the `deadline` of {seconds:g} s."))
+    message = f"Rank {rank} was still running after the `deadline` of {seconds:g} s."
+    return Ending(error=TimeoutError(message), is_late=True)
 
 
 def _run_threads(fn: Function, size: int, seconds: float, arguments: dict[str, Any]) -> list[Ending]:
