@@ -14,7 +14,18 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, die, endings_of_processes, error_of, event, in_processes, logged, soon, stay_away
+from harness import (
+    FOREVER,
+    die,
+    endings_of_processes,
+    error_of,
+    event,
+    in_processes,
+    logged,
+    needs_recorder,
+    soon,
+    stay_away,
+)
 from lightning.fabric.strategies import DDPStrategy
 from models import Model, new_fabric, new_trainer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -109,6 +120,7 @@ def test_backward_raises_even_if_no_socket_closes():
     assert in_processes(lambda _: new_fabric().launch(train), 2)[0] is AbortedError
 
 
+@needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "backward", "plain"])
 def test_torchs_own_timeout_names_the_rank_that_never_arrived(wait):
     def train(fabric):
@@ -124,6 +136,7 @@ def test_torchs_own_timeout_names_the_rank_that_never_arrived(wait):
     assert "timed out after 2 s" in str(endings[0].error)
 
 
+@needs_recorder
 def test_a_chain_leads_through_torchs_calls():
     def train(fabric):
         theirs = dist.new_group([1, 2])
@@ -139,6 +152,7 @@ def test_a_chain_leads_through_torchs_calls():
     assert "rank 2: at harness.py:" in str(endings[0].error)
 
 
+@needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "all_reduce"])
 def test_our_barrier_against_lightnings_call_is_a_circle(wait):
     def train(fabric):
@@ -149,6 +163,7 @@ def test_our_barrier_against_lightnings_call_is_a_circle(wait):
     assert "circle: 0 -> 1 -> 0" in str(endings[0].error)
 
 
+@needs_recorder
 @pytest.mark.parametrize("stray", ["ours", "lightning's"])
 def test_a_stray_barrier_against_backward_blames_no_bystander(stray, either_transport):
     def train(fabric):
@@ -192,6 +207,7 @@ def test_a_group_that_is_destroyed_during_an_inquiry_is_left_out(monkeypatch):
     assert in_processes(lambda _: new_fabric().launch(train), 2) == [set(), set()]
 
 
+@needs_recorder
 def test_a_rank_whose_function_has_returned_is_not_waited_for():
     freed = event()
 

@@ -2,7 +2,7 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from harness import endings_of_processes, in_processes, isolated
+from harness import endings_of_processes, in_processes, isolated, needs
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -113,6 +113,7 @@ def test_a_checkpoint_with_our_objects_in_its_hyperparameters(tmp_path):
     assert in_processes(load, 3) == [[3, 3]] * 3
 
 
+@needs("lightning>=2.5.3", "`save_on_exception`")
 def test_model_checkpoint_saves_on_an_exception_of_one_rank(tmp_path):
     class FailsLater(Model):
         def on_train_batch_start(self, batch, batch_idx):

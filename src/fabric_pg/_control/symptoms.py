@@ -47,5 +47,5 @@ def explain_torch_error(job: Job, op: str, detail: str) -> NoReturn:
     for call in job.torch_calls.read():
         if (cause := delays.for_timeout(job.rank, call.wait, call.timeout, reports, job.roster)).ranks:
             job.fail_and_raise(cause)
-    message = f"{op} timed out on rank {job.rank}, and no rank is behind in a collective call: {detail.splitlines()[0]}"
+    message = f"{op} timed out on rank {job.rank}, and no rank is seen to be behind: {detail.splitlines()[0]}"
     job.fail_and_raise(Cause(CollectiveTimeoutError, message, op=op))
