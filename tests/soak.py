@@ -6,6 +6,7 @@ failure against the fault. Jobs on several hosts need root.
 
 import argparse
 import contextlib
+import faulthandler
 import itertools
 import logging
 import multiprocessing
@@ -32,6 +33,8 @@ from fabric_pg._threads import Deadline
 HEARTBEAT_TIMEOUT, RECOVERY_TIMEOUT = 4, 8
 # The last two take seconds each.
 WEIGHTS = {"exception": 40, "mismatch": 25, "kill": 25, "freeze": 6, "cut": 12}
+# Only Gloo's timeout ends its wait for a lost member of a new group, or for a transfer that was cut off halfway.
+MAY_STAY_IN_GLOO = {"fabric_pg-connect", "fabric_pg-lightning-call", "fabric_pg-reaper"}
 
 
 class Injected(Exception):
@@ -177,8 +180,7 @@ def run(job):
 
         def leaks():
             new = before.new()
-            # Nothing ends Gloo's wait for a lost member of a group that is being created.
-            threads = new.get("python_threads", set()) - {"fabric_pg-connect" * any(it.lost for it in job.faults)}
+            threads = new.get("python_threads", set()) - (MAY_STAY_IN_GLOO if job.faults else set())
             return [*threads, *(it for it in new.get("sockets", ()) if "/dev/shm" in it[1])]
 
         # Behind a cut link, a thread may wait for the kernel to give up.
@@ -218,6 +220,7 @@ def main():
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
+    faulthandler.enable()
     GlooCollective()
     random_cases()
     wanted = (arguments.seed, arguments.faults, arguments.exits) if arguments.only is None else (arguments.only, 1, 0)

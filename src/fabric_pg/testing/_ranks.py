@@ -162,8 +162,8 @@ def _collect(processes: list[Any], pipes: list[Connection], deadline: Deadline, 
                 del running[rank]
                 if rank not in endings or (code != 0 and endings[rank].error is None):
                     endings[rank] = Ending(error=RuntimeError(f"Rank {rank} ended with exit code {code}."))
-        if any(ending.error for ending in endings.values()) and deadline.remaining > 4 * _EXIT_SECONDS:
-            # The others have been told. Those that do not end soon are busy with something else.
+        if any(ending.trace for ending in endings.values()) and deadline.remaining > 4 * _EXIT_SECONDS:
+            # One has raised, and told the others. Those that do not end soon are busy with something else.
             deadline = Deadline(4 * _EXIT_SECONDS)
     return [endings.get(rank) or _late(rank, seconds) for rank in range(len(processes))]
 
