@@ -1,7 +1,9 @@
 """Warnings, `status()`, profiler labels and the logger."""
 
 import dataclasses
+import gc
 import logging
+import sys
 import threading
 import time
 
@@ -11,7 +13,8 @@ from harness import FOREVER, error_of, in_processes, logged, needs_recorder, on_
 from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
-from fabric_pg._threads import Deadline
+from fabric_pg._control.program import Program
+from fabric_pg._threads import Deadline, Task
 
 
 def test_a_long_wait_warns_once_and_goes_on(caplog):
@@ -135,3 +138,27 @@ def test_the_profiler_shows_each_call():
 
     labels = ["fabric_pg::all_reduce[node]", "fabric_pg::barrier[world]", "fabric_pg::barrier[world].wait"]
     assert in_processes(lambda _: work(TorchCollective().setup()), 2) == [labels] * 2
+
+
+def test_looking_at_a_running_program_does_not_crash_it():
+    def work(_):
+        program, deadline = Program(), Deadline(2)
+
+        def look():
+            while deadline.remaining:
+                program.line(), program.whereabouts()
+
+        def descend(depth):
+            return [descend(depth - 1) for _ in range(2)] if depth else sum(it for it in range(50))
+
+        # Collections come often, and let other threads run, as they do when they free a tensor.
+        gc.freeze()
+        gc.set_threshold(1)
+        sys.setswitchinterval(1e-4)
+        gc.callbacks.append(lambda *_: threading.current_thread() is threading.main_thread() or time.sleep(1e-4))
+        looker = Task("looker", look)
+        while not looker.poll(0):
+            descend(5)
+        return looker.error
+
+    assert in_processes(work, 1) == [None]

@@ -6,7 +6,6 @@ import os
 import sys
 import sysconfig
 import threading
-import traceback
 from types import FrameType
 
 from fabric_pg import _compat
@@ -45,11 +44,9 @@ class Program:
 
     def line(self) -> str:
         """'train.py:88', for the innermost frame outside the installed libraries, if there is one."""
-        innermost = self._frame()
-        if innermost is None:
+        if not (stack := self._stack()):
             return ""
-        frames = (frame for frame, _ in traceback.walk_stack(innermost))
-        frame = next((it for it in frames if not it.f_code.co_filename.startswith(_LIBRARIES)), innermost)
+        frame = next((it for it in stack if not it.f_code.co_filename.startswith(_LIBRARIES)), stack[0])
         return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
     def is_in_torch_distributed(self) -> bool:
@@ -58,18 +55,27 @@ class Program:
 
     def may_await_work(self) -> bool:
         """Whether it is in a backward pass, or at a line that looks like the wait for an asynchronous call."""
-        if self.has_lent_a_call or (frame := self._frame()) is None:
+        if self.has_lent_a_call or not (stack := self._stack()):
             return self.has_lent_a_call
-        if any(it.f_code.co_filename.endswith(_compat.FILE_OF_BACKWARD) for it, _ in traceback.walk_stack(frame)):
+        if any(it.f_code.co_filename.endswith(_compat.FILE_OF_BACKWARD) for it in stack):
             return True
-        return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        return ".wait(" in linecache.getline(stack[0].f_code.co_filename, stack[0].f_lineno or 0)
 
     def _frame(self) -> FrameType | None:
-        # Before Python 3.11.9, a collection in the middle of that call can deadlock the process.
+        return next(iter(self._stack()), None)
+
+    def _stack(self) -> list[FrameType]:
+        """Innermost first."""
+        # Python 3.11 may collect garbage as it hands out a frame. That can deadlock it, or let the program run on and
+        # leave the frame, which crashes it.
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames().get(self._thread.ident or 0)
+            stack, frame = [], sys._current_frames().get(self._thread.ident or 0)
+            while frame is not None:
+                stack.append(frame)
+                frame = frame.f_back
+            return stack
         finally:
             if was_enabled:
                 gc.enable()
