@@ -1,6 +1,7 @@
 """`recover()`, with real faults."""
 
 import ctypes
+import errno
 import gc
 import itertools
 import multiprocessing
@@ -350,13 +351,16 @@ def test_steps_are_told_the_generation_and_a_stop_is_not_forgotten():
 
 
 def test_ctrl_c_ends_the_wait_for_the_others():
-    has_given_up = event()
+    is_away, has_given_up = event(), event()
 
     def work(collective):
         if collective.rank:
+            is_away.set()
             return has_given_up.wait(60)
-        soon(lambda: os.kill(os.getpid(), signal.SIGINT), 2)
+        is_away.wait(60)
+        timer = soon(lambda: os.kill(os.getpid(), signal.SIGINT), 2)
         error, _ = error_of(collective.recover)
+        timer.cancel()
         has_given_up.set()
         return type(error)
 
@@ -394,6 +398,24 @@ def test_a_standby_store_that_closes_as_it_is_found_is_given_up(monkeypatch):
     error, seconds = error_of(lambda: chair.connect(Address(*listener.getsockname())))
     assert isinstance(error, ConnectionRefusedError)
     assert seconds < 15
+
+
+def test_the_standby_port_is_never_free_during_a_recovery(monkeypatch):
+    def work(collective):
+        address, end, errors = collective._session.launch.standby_addresses[collective.rank], Session.close, []
+
+        def close_and_try_the_port(session, *arguments, **keywords):
+            end(session, *arguments, **keywords)
+            with socket.socket() as intruder:
+                errors.append(error_of(lambda: intruder.bind(address))[0].errno)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Session, "close", close_and_try_the_port)
+            for _ in range(2):
+                after_fault(collective, [1], lambda: 1 / 0)
+        return set(errors)
+
+    assert on_ranks(work, 2) == [{errno.EADDRINUSE}] * 2
 
 
 def test_bad_calls():

@@ -101,9 +101,11 @@ class Succession:
             functools.partial(_mesh.solve, self._settings.mesh),
         )
         with witness, first.watch.stop_signals_heard(), contextlib.ExitStack() as standby:
+            # The generation that ends lets go of the port, and any program's next connection could be given it.
+            self._hold_port(standby)
             cause = self._end_generation(error, witness, timeout)
+            self._hold_port(standby)
             _require_working_device(first)
-            standby.enter_context(reserve(lineage.addresses[lineage.own_id]))
             election = Election(lineage, witness, terms)
             standby.callback(election.close)
             try:
@@ -119,6 +121,11 @@ class Succession:
         if site.default_group == "borrowed":
             lineage.default_group = weakref.ref(cast(ProcessGroup, dist.group.WORLD))
         return Recovery(lineage.generation, ranks, site.rank, site.size, cause.error())
+
+    def _hold_port(self, standby: contextlib.ExitStack) -> None:
+        """It is in use while the last recovery's chair listens there. A rank that does not preside can do without."""
+        with contextlib.suppress(OSError):
+            standby.enter_context(reserve(self._lineage.addresses[self._lineage.own_id]))
 
     def _end_generation(self, error: BaseException | None, witness: Witness, timeout: float) -> Cause:
         session = self._session
