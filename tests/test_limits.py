@@ -24,12 +24,13 @@ def test_many_calls_leave_memory_flat():
                     collective.mean({"loss": 1.0})
                     collective.barrier(async_op=True).wait()
             gc.collect()
+            # It keeps up to 4,096 of the names that torch looks up from C.
+            sys._clear_type_cache()
             # Shared pages are torch's code, which is read in as it is first used.
             memory = psutil.Process().memory_info()
             return sys.getallocatedblocks(), memory.rss - memory.shared
 
-        # Python 3.10 gives a function its caches on the 1,024th call.
-        (blocks, resident), (later_blocks, later_resident) = holdings(60_000), holdings(100_000)
+        (blocks, resident), (later_blocks, later_resident) = holdings(10_000), holdings(100_000)
         assert later_blocks - blocks < 1000
         assert later_resident - resident < 2 << 20
 

@@ -6,10 +6,11 @@ import logging
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import FOREVER, error_of, in_processes, logged, needs_recorder, on_ranks, stay_away
+from harness import DEADLINE, FOREVER, error_of, in_processes, logged, needs_recorder, on_ranks, stay_away
 from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
@@ -138,6 +139,27 @@ def test_the_profiler_shows_each_call():
 
     labels = ["fabric_pg::all_reduce[node]", "fabric_pg::barrier[world]", "fabric_pg::barrier[world].wait"]
     assert in_processes(lambda _: work(TorchCollective().setup()), 2) == [labels] * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "expected"),
+    [("work.wait()", 1, True), ("(\n  work\n).wait(\n  True,\n)", 3, True), ("work.wait\nwork.other()", 2, False)],
+)
+def test_a_wait_is_recognised_without_a_source_file(source, line, expected):
+    program, lock, seen = Program(), threading.Lock(), []
+
+    def look():
+        deadline = Deadline(DEADLINE)
+        while program.line() != f"<string>:{line}" and deadline.remaining:
+            time.sleep(0.01)
+        seen.append(program.may_await_work())
+        lock.release()
+
+    lock.acquire()
+    looker = Task("looker", look)
+    exec(source, {"work": SimpleNamespace(wait=lock.acquire, other=lock.acquire)})
+    assert looker.poll(DEADLINE)
+    assert seen == [expected]
 
 
 def test_looking_at_a_running_program_does_not_crash_it():

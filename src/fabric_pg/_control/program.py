@@ -1,12 +1,13 @@
 """Where the user's program is, as seen from another thread."""
 
+import dis
+import functools
 import gc
-import linecache
 import os
 import sys
 import sysconfig
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 
 from fabric_pg import _compat
 
@@ -59,7 +60,7 @@ class Program:
             return self.has_lent_a_call
         if any(it.f_code.co_filename.endswith(_compat.FILE_OF_BACKWARD) for it in stack):
             return True
-        return ".wait(" in linecache.getline(stack[0].f_code.co_filename, stack[0].f_lineno or 0)
+        return stack[0].f_lineno in _lines_that_wait(stack[0].f_code)
 
     def _frame(self) -> FrameType | None:
         return next(iter(self._stack()), None)
@@ -79,6 +80,16 @@ class Program:
         finally:
             if was_enabled:
                 gc.enable()
+
+
+@functools.lru_cache(maxsize=64)
+def _lines_that_wait(code: CodeType) -> set[int | None]:
+    """Read from the bytecode: a program may have no source file, and a slow file system would hold up the monitor."""
+    if "wait" not in code.co_names:
+        return set()
+    loads = (it for it in dis.get_instructions(code) if it.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    offsets = [it.offset for it in loads if it.argval == "wait"]
+    return {line for start, end, line in code.co_lines() if any(start <= offset < end for offset in offsets)}
 
 
 def is_interactive() -> bool:
