@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -13,6 +14,8 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 os.environ["RES_OPTIONS"] = "attempts:0"
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
 torch.set_num_threads(1)
+# A shell starts its background jobs with Ctrl+C ignored, which the ranks would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
