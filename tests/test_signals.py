@@ -282,6 +282,8 @@ def test_sigterm_ends_a_fit_in_forked_workers(tmp_path):
             if isinstance(exception, SIGTERMException):
                 trainer.save_checkpoint(tmp_path / "last.ckpt")
 
+    # With a CUDA build, Lightning refuses even the CPU here once an earlier test has counted the GPUs.
+    torch.cuda._is_in_bad_fork = lambda: False
     with pytest.raises(torch.multiprocessing.ProcessExitedException, match="exit code 143"):
         new_trainer(strategy="ddp_fork", callbacks=[Saves(signal.SIGTERM, [1], 0)]).fit(Model())
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
