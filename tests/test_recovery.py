@@ -203,6 +203,31 @@ def test_a_frozen_rank_finds_itself_left_out(victim, wakes):
     assert values_of(endings_of(work, 3, heartbeat_timeout=2)) == expected
 
 
+def test_a_chair_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery():
+    is_over = event()
+
+    def slow_step(state):
+        # By then its old standby store is closed, and it has yet to open a new one.
+        time.sleep(2 * ((state.rank, state.generation) == (0, 1)))
+
+    def work(collective):
+        collective.barrier()
+        collective.abort() if collective.rank == 0 else stay_away(collective)
+        if collective.rank == 3:
+            return is_over.wait(60)
+        assert collective.recover(timeout=4).lost == (3,)
+        collective.barrier()
+        collective.abort() if collective.rank == 0 else stay_away(collective)
+        # The others find the old store meanwhile.
+        time.sleep(collective.rank == 0)
+        try:
+            return collective.recover().lost, collective.sum(1)
+        finally:
+            is_over.set()
+
+    assert values_of(endings_of(work, 4, on_abort=[slow_step])) == [((), 3)] * 3 + [True]
+
+
 def test_a_chair_that_froze_after_its_decision_does_not_go_on_too():
     def work(collective):
         def freeze_first(*arguments):

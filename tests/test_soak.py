@@ -7,4 +7,5 @@ from conformance import random_cases
 def test_a_slice_of_the_soak(job):
     # Drawn once, ahead of the fork.
     random_cases()
-    assert soak.run(job) == []
+    problems = soak.run(job)
+    assert not problems, "\n".join(problems)

@@ -97,8 +97,8 @@ class Contact:
         self.ballot: Ballot | None = None
         self.notice: Notice | None = None
         self.heard_at = time.monotonic()
-        # Whether the store was there, and has gone.
-        self.is_lost = False
+        # The last notice of a store that was there, and has gone.
+        self.lost_notice: Notice | None = None
         self._address = address
         self._token = token
         self._own_id = own_id
@@ -114,7 +114,7 @@ class Contact:
             with contextlib.suppress(OSError, RuntimeError):
                 self._attend(connect(self._address))
                 return
-            self.is_lost, self.notice = self.is_lost or self.notice is not None, None
+            self.lost_notice, self.notice = self.notice or self.lost_notice, None
             self._stopped.wait(self._pause)
 
     def _attend(self, store: Store) -> None:
