@@ -203,8 +203,9 @@ def test_a_frozen_rank_finds_itself_left_out(victim, wakes):
     assert values_of(endings_of(work, 3, heartbeat_timeout=2)) == expected
 
 
-def test_a_chair_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery():
-    is_over = event()
+@pytest.mark.parametrize("is_one_still_recovering", [False, True])
+def test_a_chair_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery(is_one_still_recovering):
+    has_recovered, is_over, open_on = multiprocessing.get_context("fork").Barrier(3), event(), Succession._open_on
 
     def slow_step(state):
         # By then its old standby store is closed, and it has yet to open a new one.
@@ -215,17 +216,30 @@ def test_a_chair_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery(
         collective.abort() if collective.rank == 0 else stay_away(collective)
         if collective.rank == 3:
             return is_over.wait(60)
-        assert collective.recover(timeout=4).lost == (3,)
-        collective.barrier()
-        collective.abort() if collective.rank == 0 else stay_away(collective)
+
+        def fail_again():
+            has_recovered.wait(60)
+            collective.abort() if collective.rank == 0 else stay_away(collective)
+
+        def open_and_fail(*arguments):
+            Succession._open_on = open_on
+            open_on(*arguments)
+            fail_again()
+            collective.barrier()
+
+        if collective.rank == 2 and is_one_still_recovering:
+            Succession._open_on = open_and_fail
+            return collective.recover(timeout=6).world_size, collective.sum(1)
+        assert collective.recover(timeout=6).lost == (3,)
+        fail_again()
         # The others find the old store meanwhile.
         time.sleep(collective.rank == 0)
         try:
-            return collective.recover().lost, collective.sum(1)
+            return collective.recover().world_size, collective.sum(1)
         finally:
             is_over.set()
 
-    assert values_of(endings_of(work, 4, on_abort=[slow_step])) == [((), 3)] * 3 + [True]
+    assert values_of(endings_of(work, 4, on_abort=[slow_step])) == [(3, 3)] * 3 + [True]
 
 
 def test_a_chair_that_froze_after_its_decision_does_not_go_on_too():

@@ -97,8 +97,8 @@ class Contact:
         self.ballot: Ballot | None = None
         self.notice: Notice | None = None
         self.heard_at = time.monotonic()
-        # The last notice of a store that was there, and has gone.
-        self.lost_notice: Notice | None = None
+        # Whether the store has gone while it took ballots.
+        self.is_lost = False
         self._address = address
         self._token = token
         self._own_id = own_id
@@ -114,7 +114,9 @@ class Contact:
             with contextlib.suppress(OSError, RuntimeError):
                 self._attend(connect(self._address))
                 return
-            self.lost_notice, self.notice = self.notice or self.lost_notice, None
+            # Without a meeting it may be left from the last recovery, and be closed by a rank that joins this one.
+            self.is_lost |= self.notice is not None and self.notice.meeting is not None
+            self.notice = None
             self._stopped.wait(self._pause)
 
     def _attend(self, store: Store) -> None:

@@ -59,7 +59,6 @@ class Election:
         self._waited = 0.0
         self._chaired_since = 0.0
         self._was_sure = witness.is_sure
-        self._failed_generation = lineage.generation
 
     def hold(self, suspects: Iterable[int]) -> Store | standby.Address:
         """Adopt the next generation. Returns its store on the rank that hosts that, and else where it is."""
@@ -83,17 +82,17 @@ class Election:
             lineage.note_deaths(ended)
         open_chairs = []
         for peer, contact in sorted(self._contacts.items()):
-            if contact.lost_notice is not None and not self._is_left_over(contact.lost_notice):
+            if contact.is_lost:
                 self._suspects.add(peer)
             if (notice := contact.notice) is None:
                 continue
             if (address := self._heed(peer, notice)) is not None:
                 return address
-            if self._is_left_over(notice):
+            if notice.meeting is None:
                 continue
             if time.monotonic() - contact.heard_at > self._terms.patience:
                 self._suspects.add(peer)
-            elif notice.meeting is not None and peer < lineage.own_id:
+            elif peer < lineage.own_id:
                 open_chairs.append(peer)
         ballot = self._ballot(ended)
         others = [peer for peer in lineage.members if peer != lineage.own_id and peer not in ended]
@@ -107,10 +106,6 @@ class Election:
         if self._waited < _COURTESY_SECONDS and not (self._witness.is_sure and self._suspects.issuperset(lower)):
             return None
         return self._preside(ballot, ended)
-
-    def _is_left_over(self, notice: Notice) -> bool:
-        """A store that stayed after the last recovery tells nothing of its rank, which closes it to join this one."""
-        return notice.port is not None and notice.generation <= self._failed_generation
 
     def _heed(self, peer: int, notice: Notice) -> standby.Address | None:
         lineage = self._lineage
