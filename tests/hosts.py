@@ -98,6 +98,14 @@ class Cluster:
             _check(_libc.mount(bytes(source), target, None, _BIND, None))
         socket.sethostname(host)
 
+    def mute_dns(self):
+        """After `enter`. Returns the socket of this host's only name server, which never answers."""
+        (settings := self.folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        _check(_libc.mount(bytes(settings), b"/etc/resolv.conf", None, _BIND, None))
+        server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        server.bind(("127.0.0.1", 53))
+        return server
+
     def endings(self, fn, layout, main="a"):
         """Call `fn(rank)` in forked processes. `layout` has the host of each rank, such as "aabb"."""
 

@@ -4,11 +4,12 @@ import itertools
 import json
 import os
 import re
+import select
 import sys
 
 import pytest
 from harness import in_processes, python
-from hosts import PORT
+from hosts import PORT, address_of
 
 from fabric_pg._cli import diagnosis, main
 from fabric_pg._network.pairs import partners
@@ -87,6 +88,29 @@ def test_local_joins_no_job(tmp_path):
 def test_loopback_on_another_host_than_the_main_one(cluster):
     ((code, text),) = unwrap(cluster.endings(lambda _: doctor(cluster.folder, "--interface=lo"), "b"))
     assert (code, "Gloo would bind loopback" in text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "listed", "is_slow"),
+    [(4, ["{}"], True), (4, ["{}", "::ffff:{}"], False), (6, [], True), (6, ["{}"], False)],
+)
+def test_mute_dns_is_a_problem_just_where_torch_asks_it(cluster, family, listed, is_slow):
+    address = address_of("a", family)
+    with (cluster.folder / "hosts-a").open("a") as hosts:
+        hosts.writelines(f"{form.format(address)} main\n" for form in listed)
+
+    def work(_):
+        with cluster.mute_dns() as server:
+            # In a new process, since torch stops asking after its first failure.
+            program = f"import torch; torch.distributed.TCPStore({address!r}, 0, is_master=True)"
+            code, output = python("-c", program, cwd=cluster.folder, RES_OPTIONS="attempts:1 timeout:1")
+            assert code == 0, output
+            torch_has_asked = bool(select.select([server], [], [], 0)[0])
+            os.environ["RES_OPTIONS"] = "attempts:1 timeout:10"
+            problems = doctor(cluster.folder, "--json", "--local")[1]["problems"]
+        return torch_has_asked, ["DNS takes over" in problem["what"] for problem in problems]
+
+    assert unwrap(cluster.endings(work, "a", main=address)) == [(is_slow, [True] * is_slow)]
 
 
 def test_ranks_that_disagree_on_the_world_size(tmp_path):

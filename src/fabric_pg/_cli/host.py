@@ -67,7 +67,9 @@ def _is_dns_slow(main_address: str) -> bool:
 
     def look_up() -> None:
         for address in interfaces.resolve(main_address)[:1]:
-            socket.getnameinfo((address, 0), 0)
+            # torch prefers IPv6 sockets, and a line of /etc/hosts for an IPv4 address does not match their form of it.
+            is_mapped = ":" not in address and socket.has_dualstack_ipv6()
+            socket.getnameinfo((f"::ffff:{address}" if is_mapped else address, 0), 0)
 
     return not Task("dns", look_up).poll(_DNS_SECONDS)
 
@@ -84,7 +86,8 @@ def _find_problems(host: Host) -> list[Problem]:
         )
     if host.main_address and _is_dns_slow(host.main_address):
         what = f"DNS takes over {_DNS_SECONDS:g} s for {host.main_address}, and torch asks it for every connection."
-        problems.append(Problem(what, "Mend /etc/resolv.conf, or list the job's hosts in /etc/hosts."))
+        cure = "Mend /etc/resolv.conf, or list the job's hosts in /etc/hosts, IPv4 addresses also as ::ffff:ADDRESS."
+        problems.append(Problem(what, cure))
     if host.main_address and Sighting.take(host.main_address).main is None:
         if addresses := interfaces.resolve(host.main_address):
             what = f"There is no route to the main address {host.main_address} ({', '.join(addresses)})."
