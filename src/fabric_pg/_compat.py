@@ -241,17 +241,9 @@ def backend_name(group: ProcessGroup) -> str:
 
 
 def nccl_error(backend: Backend) -> str | None:
-    """What torch's watchdog has found, such as 'TIMEOUT' or 'COMM_ERROR'. torch 2.6 does not tell."""
-    name: str = backend.get_error().name if hasattr(backend, "get_error") else "SUCCESS"
+    """What torch's watchdog has found, such as 'TIMEOUT' or 'COMM_ERROR'."""
+    name: str = backend.get_error().name
     return None if name == "SUCCESS" else name
-
-
-def shut_down(group: ProcessGroup) -> None:
-    """In order. NCCL waits for the other members."""
-    if hasattr(group, "shutdown"):
-        group.shutdown()
-    else:
-        _c10d._shutdown_backend(group)
 
 
 def count_calls(backend: Backend) -> int:

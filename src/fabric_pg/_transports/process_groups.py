@@ -71,7 +71,7 @@ class OwnedGroup:
         if group is not None:
             _compat.unregister(group)
             if not aborted:
-                _compat.shut_down(group)
+                group.shutdown()
 
 
 class BorrowedGroup:
