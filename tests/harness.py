@@ -116,7 +116,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def endings_of_processes(fn, world_size):
+def endings_of_processes(fn, world_size, deadline=DEADLINE):
     """Call `fn(rank)` in forked processes with no collective, and the variables of a cluster's launcher."""
     context, port = multiprocessing.get_context("fork"), free_port()
 
@@ -140,7 +140,7 @@ def endings_of_processes(fn, world_size):
             processes[-1].start()
             rank_end.close()
             pipes.append(pipe)
-        return _ranks._collect(processes, pipes, Deadline(DEADLINE), DEADLINE)
+        return _ranks._collect(processes, pipes, Deadline(deadline), deadline)
     finally:
         for process in processes:
             with contextlib.suppress(ProcessLookupError):
@@ -148,8 +148,8 @@ def endings_of_processes(fn, world_size):
             process.join()
 
 
-def in_processes(fn, world_size):
-    return _ranks.unwrap(endings_of_processes(fn, world_size))
+def in_processes(fn, world_size, deadline=DEADLINE):
+    return _ranks.unwrap(endings_of_processes(fn, world_size, deadline))
 
 
 def isolated(test):

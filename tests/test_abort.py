@@ -65,6 +65,7 @@ def test_ctrl_c_ends_a_wait_and_the_peers_are_told(call):
 @pytest.mark.parametrize("threads", [False, True])
 def test_abort_frees_ranks_that_wait_for_a_third_in_different_groups(threads):
     def work(collective):
+        collective.barrier()
         if collective.rank == 3:
             time.sleep(0.3)
             return collective.abort()

@@ -89,8 +89,9 @@ def outlive(victim, is_killed, collective):
         dist.all_reduce(count := torch.ones((), device="cuda"))
         return [count.item(), *(group.all_reduce(torch.ones((), device="cuda"), timeout=30).item() for group in groups)]
 
-    totals()
     try:
+        # The victim may be through with these while the others still confirm them.
+        totals()
         if collective.rank == victim:
             os.kill(os.getpid(), signal.SIGKILL) if is_killed else 1 / 0
         while True:

@@ -9,7 +9,17 @@ import fabric_pg
 import fabric_pg.testing
 
 # Users get these from the package, and never make one.
-HANDED_OUT = ("Group", "MetricBinding", "Recovery", "Registry", "Work", "Status", "GroupStatus", "PendingCall")
+HANDED_OUT = (
+    "Attachment",
+    "Group",
+    "MetricBinding",
+    "Recovery",
+    "Registry",
+    "Work",
+    "Status",
+    "GroupStatus",
+    "PendingCall",
+)
 
 
 def signature(function):

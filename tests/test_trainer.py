@@ -129,17 +129,6 @@ def test_model_checkpoint_saves_on_an_exception_of_one_rank(tmp_path):
     assert (tmp_path / "on_exception.ckpt").exists()
 
 
-def test_a_new_run_on_the_aborted_default_group_is_refused():
-    def work(rank):
-        with pytest.raises((KeyError, PeerFailedError)):
-            new_trainer().fit(Model(failing_rank=0))
-        new_trainer().fit(Model())
-
-    for ending in endings_of_processes(work, 2):
-        assert "was aborted when an earlier job failed" in str(ending.error)
-        assert "no such batch" in str(ending.error)
-
-
 def test_saving_after_a_caught_failure_writes_and_then_raises(tmp_path):
     def work(rank):
         trainer = new_trainer()

@@ -8,7 +8,6 @@ _answer_early()
 
 import torch as _torch
 
-from fabric_pg._attach import accept_in_cli as _accept_in_cli
 from fabric_pg._collective import TorchCollective
 from fabric_pg._control.abort import Abort, AbortState, AbortTorchDistributed
 from fabric_pg._errors import (
@@ -25,6 +24,8 @@ from fabric_pg._errors import (
 )
 from fabric_pg._gloo_collective import GlooCollective
 from fabric_pg._group import Group
+from fabric_pg._lightning import Attachment
+from fabric_pg._lightning import accept_in_cli as _accept_in_cli
 from fabric_pg._metrics import MetricBinding
 from fabric_pg._ops.work import Work
 from fabric_pg._recovery.succession import Recovery
@@ -37,6 +38,7 @@ __all__ = [
     "AbortState",
     "AbortTorchDistributed",
     "AbortedError",
+    "Attachment",
     "CollectiveError",
     "CollectiveTimeoutError",
     "GlooCollective",

@@ -19,10 +19,10 @@ def as_seconds(argument: str, value: Any) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"`{argument}` must be a number of seconds or a timedelta, not {value!r}.")
+        raise TypeError(f"`{argument}` must be a number of seconds or a timedelta, not {value!r:.200}.")
     seconds = float(value)
     if math.isnan(seconds) or seconds <= 0:
-        raise ValueError(f"`{argument}` must be longer than 0 seconds, not {value!r}.")
+        raise ValueError(f"`{argument}` must be longer than 0 seconds, not {value!r:.200}.")
     return min(seconds, _LONGEST)
 
 
@@ -37,7 +37,7 @@ def as_integer(argument: str, value: Any) -> int:
             return operator.index(value)
         except TypeError:
             pass
-    raise TypeError(f"`{argument}` must be an integer, not {value!r}.")
+    raise TypeError(f"`{argument}` must be an integer, not {value!r:.200}.")
 
 
 def as_count(argument: str, value: Any, lowest: int) -> int:
@@ -48,7 +48,7 @@ def as_count(argument: str, value: Any, lowest: int) -> int:
 
 def as_name(argument: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"`{argument}` must be a string that names the group, not {value!r}.")
+        raise TypeError(f"`{argument}` must be a string that names the group, not {value!r:.200}.")
     if not value:
         raise ValueError(f"`{argument}` is empty. Give the group a name, such as 'eval'.")
     if len(value) > _LONGEST_NAME or not value.isprintable():
@@ -63,7 +63,7 @@ def as_ranks(argument: str, value: Any) -> tuple[int, ...]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise TypeError(f"`{argument}` must be a list of global ranks, such as [0, 1], not {value!r}.")
+        raise TypeError(f"`{argument}` must be a list of global ranks, such as [0, 1], not {value!r:.200}.")
     ranks = tuple(as_integer(f"{argument}[{index}]", rank) for index, rank in enumerate(value))
     if not ranks:
         raise ValueError(f"`{argument}` is empty. A group needs at least one rank.")
@@ -87,5 +87,5 @@ def as_backend(value: Any) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str) or value.lower() not in ("gloo", "nccl"):
-        raise ValueError(f"`backend` must be 'gloo', 'nccl' or None for the job's own, not {value!r}.")
+        raise ValueError(f"`backend` must be 'gloo', 'nccl' or None for the job's own, not {value!r:.200}.")
     return value.lower()

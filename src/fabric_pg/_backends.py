@@ -18,7 +18,7 @@ from fabric_pg._transports.gloo import GlooTransport
 from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._transports.pieces import MissingTransport
-from fabric_pg._transports.process_groups import OwnedGroup, unique_name
+from fabric_pg._transports.process_groups import GroupName, OwnedGroup
 from fabric_pg._transports.protocol import Transport
 
 
@@ -46,27 +46,36 @@ class Backends:
         self._site = replace(self._site, store=None)
 
     def plan_process_group(self, members: Members, key: str, backend: str, timeout: float) -> OwnedGroup:
-        name = unique_name(key)
+        in_tables = self._site.default_group != "none" or self._site.is_attached
+        name = GroupName(key, is_shared=in_tables)
 
         def make() -> tuple[ProcessGroup, Store]:
             store = self._prefixed(self._site.store if members.size > 1 else None, f"{key}/public")
             if backend == "nccl":
                 with muzzled_watchdog():
-                    native = _compat.new_nccl_backend(store, members.index, members.ranks, name, timeout)
+                    native = _compat.new_nccl_backend(store, members.index, members.ranks, name.text, timeout)
             else:
                 native = self._new_gloo(members, f"{key}/public", timeout)
-            return _compat.new_process_group(store, native, name, members.name), store
+            return _compat.new_process_group(store, native, name.text, members.name), store
 
-        return OwnedGroup(make, members.ranks, in_tables=self._site.default_group != "none" or self._site.is_attached)
+        return OwnedGroup(make, members.ranks, name, in_tables)
 
     def new_transport(self, members: Members, key: str, timeout: float) -> Transport:
         if not isinstance(self._binding, Binding):
             return MissingTransport()
         return GlooTransport(self._new_gloo(members, f"{key}/calls", timeout), self._is_checked, self._binding.is_lazy)
 
+    def keys_of(self, key: str, members: Members) -> list[str]:
+        """Where Gloo has published this member's addresses. A lazy backend may still have to read them."""
+        if not isinstance(self._binding, Binding) or self._binding.is_lazy:
+            return []
+        devices = range(len(self._binding.endpoints))
+        return [f"{key}/{backend}/{device}/{members.index}" for backend in ("calls", "public") for device in devices]
+
     def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
         if not isinstance(binding := self._binding, Binding):
             raise RuntimeError(without_gloo(binding))
+        binding.require_room(self._site.rank, members.size)
         with self._lock:
             devices = self._devices or binding.open_devices()
             # A lazy device shuts down with the first of its backends that ends.

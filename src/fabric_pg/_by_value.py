@@ -1,5 +1,6 @@
 """The operations that return new values, on a collective and on each of its groups."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -8,10 +9,12 @@ from torch.nn import Module
 
 from fabric_pg import _metrics
 from fabric_pg._arguments import Duration
-from fabric_pg._compat import not_compiled
+from fabric_pg._errors import GroupError
+from fabric_pg._ops.atomicity import all_or_nothing
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.values import joining, reducing, sharing
 from fabric_pg._ops.values.calls import Calls
+from fabric_pg._scope import Scope
 
 if TYPE_CHECKING:
     from fabric_pg._group import Group
@@ -21,6 +24,18 @@ M = TypeVar("M", bound=Module)
 
 Grad = Literal["sum", "local"]
 Timeout = Duration | None
+
+
+def open_channel_of(owner: "ByValue") -> Channel | None:
+    """Unlike `_channel`, it opens nothing and never raises."""
+    if owner._scope.may_open_on_demand:
+        return None
+    with contextlib.suppress(RuntimeError, GroupError):
+        return owner._channel()
+    return None
+
+
+operation = all_or_nothing(open_channel_of)
 
 
 class ByValue(ABC):
@@ -34,6 +49,8 @@ class ByValue(ABC):
     is that of this rank's loss alone: right when all members hold the same loss, as in tensor parallelism.
     """
 
+    _scope: Scope
+
     @abstractmethod
     def _channel(self) -> Channel:
         """The open group, or an error that says why there is none."""
@@ -42,12 +59,12 @@ class ByValue(ABC):
     def _handle(self) -> "Group":
         """Of the group that the operations run on, also before it is open."""
 
-    @not_compiled
+    @operation
     def sum(self, x: Any, *, grad: Grad = "sum", timeout: Timeout = None) -> Any:
         """The sum over all members, in the form of `x`. Integers add up in 64 bits."""
         return reducing.reduce(Calls(self._channel(), timeout, "sum"), x, grad=grad)
 
-    @not_compiled
+    @operation
     def mean(self, x: Any, weight: float | Tensor | None = None, *, grad: Grad = "sum", timeout: Timeout = None) -> Any:
         """The mean over all members, in the form of `x`. That of integers is a float.
 
@@ -55,42 +72,42 @@ class ByValue(ABC):
         """
         return reducing.reduce(Calls(self._channel(), timeout, "mean"), x, weight, grad)
 
-    @not_compiled
+    @operation
     def min(self, x: T, *, timeout: Timeout = None) -> T:
         """The smallest of the members' values, element by element. A NaN wins. Gradients are as with ``"sum"``."""
         return reducing.reduce(Calls(self._channel(), timeout, "min"), x)  # type: ignore[no-any-return]
 
-    @not_compiled
+    @operation
     def max(self, x: T, *, timeout: Timeout = None) -> T:
         """The largest of the members' values, element by element. A NaN wins. Gradients are as with ``"sum"``."""
         return reducing.reduce(Calls(self._channel(), timeout, "max"), x)  # type: ignore[no-any-return]
 
-    @not_compiled
+    @operation
     def any(self, flag: bool | Tensor, *, timeout: Timeout = None) -> bool:
         """Whether `flag` is true on any member. The exchange never touches the GPU."""
         return reducing.vote(Calls(self._channel(), timeout, "any"), flag)
 
-    @not_compiled
+    @operation
     def all(self, flag: bool | Tensor, *, timeout: Timeout = None) -> bool:
         """Whether `flag` is true on every member. The exchange never touches the GPU."""
         return reducing.vote(Calls(self._channel(), timeout, "all"), flag)
 
-    @not_compiled
+    @operation
     def cat(self, tensor: Tensor, dim: int = 0, *, grad: Grad = "sum", timeout: Timeout = None) -> Tensor:
         """Every member's tensor, joined along `dim` in the group's order. Their lengths may differ, or be 0."""
         return joining.cat(Calls(self._channel(), timeout, "cat"), tensor, dim, grad)
 
-    @not_compiled
+    @operation
     def stack(self, tensor: Tensor, *, grad: Grad = "sum", timeout: Timeout = None) -> Tensor:
         """Every member's tensor, along a new first dimension in the group's order."""
         return joining.stack(Calls(self._channel(), timeout, "stack"), tensor, grad)
 
-    @not_compiled
+    @operation
     def collect(self, obj: T, *, timeout: Timeout = None) -> list[T]:
         """A copy of every member's object, in the group's order. They travel as pickles, and carry no gradient."""
         return sharing.collect(Calls(self._channel(), timeout, "collect"), obj)
 
-    @not_compiled
+    @operation
     def share(
         self,
         obj: Any,

@@ -13,15 +13,16 @@ from torch.distributed import ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import Self
 
-from fabric_pg import _attach, _site
+from fabric_pg import _lightning, _site
 from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
-from fabric_pg._compat import not_compiled
+from fabric_pg._by_value import open_channel_of
 from fabric_pg._control.abort import Step
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._group import Group
 from fabric_pg._lifetime import Lifetime
 from fabric_pg._operations import Operations
 from fabric_pg._ops import in_place
+from fabric_pg._ops.atomicity import all_or_nothing
 from fabric_pg._ops.channel import Channel
 from fabric_pg._recovery.succession import Recovery
 from fabric_pg._registry import Registry
@@ -95,7 +96,7 @@ class TorchCollective(Operations, Lifetime):
         Operations.__init__(self)
         super()._begin(settings, scope)
         scope.open_on_demand = self._open_on_demand
-        _attach.install()
+        _lightning.install()
 
     @property
     def groups(self) -> Registry:
@@ -241,6 +242,7 @@ class TorchCollective(Operations, Lifetime):
         """
         recovery = self._recover(as_count("min_ranks", min_ranks, 1), as_seconds("timeout", timeout))
         assert recovery is not None
+        self._has_unwound = False
         return recovery
 
     def request_stop(self) -> None:
@@ -248,7 +250,7 @@ class TorchCollective(Operations, Lifetime):
         scope = self._scope if self._scope.origin is None else self._scope.acting()
         scope.request_stop()
 
-    @not_compiled
+    @all_or_nothing(lambda collective: open_channel_of(Group(collective._scope, WORLD)))
     def agree_to_stop(self, *, timeout: Duration | None = None) -> bool:
         """Whether any rank has called `request_stop` or got one of the ``stop_signals``.
 
@@ -256,7 +258,7 @@ class TorchCollective(Operations, Lifetime):
         """
         scope = self._scope.acting()
         world = scope.channel(WORLD)
-        return world.run(lambda: in_place.vote(world, "agree_to_stop", scope.is_stop_requested), timeout)
+        return world.exchange(lambda: in_place.vote(world, "agree_to_stop", scope.is_stop_requested), timeout)
 
     def status(self) -> Status:
         """An immutable snapshot of this rank's groups and pending calls. Local, and any thread may call it."""
@@ -269,7 +271,7 @@ class TorchCollective(Operations, Lifetime):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         """Tell the peers of an exception at once. A collective that stands alone is also torn down."""
-        _attach.report(self, error, close=not self._is_attached)
+        _lightning.report(self, error, close=not self._is_attached)
 
     def __repr__(self) -> str:
         declared = (f"{name}={value}" for name in ("groups", "mesh") if (value := getattr(self._settings, name)))
@@ -333,5 +335,6 @@ class TorchCollective(Operations, Lifetime):
 
 _OWN_ATTRIBUTES = (
     "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
-    "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies",
+    "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies", "_runs", "_has_unwound", "_shared_error",
+    "_lease",
 )  # fmt: skip

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.autograd.forward_ad
 import torch.distributed as dist
 import torch.distributed.utils
 from torch._C import _distributed_c10d
@@ -49,10 +50,38 @@ def not_compiled(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
+def skip_frame(function: F) -> F:
+    """Keeps `torch.compile` out of this function's own code, without a wrapper around it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a stand-in of `torch.vmap` or `torch.func.grad`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's constant zeros, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return FORWARD_AD._current_level >= 0 and FORWARD_AD.unpack_dual(tensor).tangent is not None
+
+
+def is_being_traced() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording the operators of this thread."""
+    return is_jit_tracing() or (count_dispatch_modes() > 0 and torch._C._get_dispatch_mode(_PROXY_MODE) is not None)
+
+
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+FORWARD_AD: Any = torch.autograd.forward_ad
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
 
 # `torch.inference_mode` without its Python wrapper, which costs several times as much.
 inference_mode: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(torch._C._InferenceMode, True)
@@ -75,6 +104,11 @@ PROFILER = torch.autograd.profiler
 
 def is_profiling() -> bool:
     return bool(PROFILER._is_profiler_enabled)
+
+
+def is_observed() -> bool:
+    """Whether a profiler or a mode, such as `CommDebugMode`, is watching the operators of this thread."""
+    return torch.autograd._profiler_enabled() or count_dispatch_modes() > 0  # type: ignore[attr-defined]
 
 
 # Lets autograd refuse a backward pass that needs these tensors' old values.
@@ -187,6 +221,22 @@ def intercepting_gloo(intercept: Callable[[GlooRequest], bool]) -> Iterator[None
         yield
     finally:
         gloo.__init__ = stored
+
+
+@contextlib.contextmanager
+def intercepting_rendezvous(intercept: Callable[[Store, int, int, float], Store]) -> Iterator[None]:
+    """`intercept` gets the store, rank, size and timeout of `init_process_group`, and returns the store to use."""
+    original = _c10d.rendezvous
+
+    def rendezvous(*args: Any, timeout: timedelta, **kwargs: Any) -> Iterator[tuple[Store, int, int]]:
+        for store, rank, size in original(*args, timeout=timeout, **kwargs):
+            yield intercept(store, rank, size, timeout.total_seconds()), rank, size
+
+    _c10d.rendezvous = rendezvous
+    try:
+        yield
+    finally:
+        _c10d.rendezvous = original
 
 
 def set_gloo_timeout(backend: Backend, seconds: float) -> None:

@@ -17,17 +17,19 @@ from fabric_pg import _compat
 from fabric_pg._backends import Backends, without_gloo
 from fabric_pg._control import blame
 from fabric_pg._control.abort import REAP_SECONDS
-from fabric_pg._control.board import LEFT
+from fabric_pg._control.board import LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import prepare_to_close
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job, meet, roll_call
+from fabric_pg._limits import shortage_behind
 from fabric_pg._network import shared_memory
 from fabric_pg._network.offers import Binding
 from fabric_pg._network.shared_memory import Wish
 from fabric_pg._network.transports import SHM
 from fabric_pg._network.trial import CONNECT_SECONDS
+from fabric_pg._ops.atomicity import require_no_call_under_way
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
@@ -58,7 +60,7 @@ def connect_natively(job: Job, connect: Callable[[], T]) -> T:
     """Run one of torch's blocking constructors, with a way out."""
     task = Task("connect", connect)
     await_transfer(job, task)
-    if isinstance(task.error, RuntimeError):
+    if isinstance(task.error, RuntimeError) and shortage_behind(task.error) is None:
         raise BrokenConnectionError(str(task.error))
     return task.result()
 
@@ -148,13 +150,17 @@ class Connector:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
         return list(self._channels)
 
-    def close(self, channels: Sequence[Channel]) -> None:
+    def close(self, named: Sequence[Channel]) -> None:
+        """Also the shared memory that DDP has for their process groups."""
+        groups = filter(None, (it.process_group.peek() for it in named if it.process_group is not None))
+        channels = [*named, *filter(None, (self._for_ddp.pop(common_name(group), None) for group in groups))]
         deadline = self.stop_calls(channels, patient=True)
         self.job.await_abort(deadline)
         for channel in channels:
             self.job.ledger.forget_group(channel.key)
             self._anchors.drop(channel.key)
-            self._declare(channel.members.name, None)
+        if self.job.line is not None:
+            self.job.line.submit(functools.partial(self._clear_store, named, channels))
         self.disconnect(channels, deadline)
         for channel in set(channels).intersection(self._channels):
             self._channels.remove(channel)
@@ -184,7 +190,16 @@ class Connector:
     def release(self) -> None:
         self._backends.release()
 
-    def _declare(self, name: str, ranks: tuple[int, ...] | None) -> None:
+    def _clear_store(self, named: Sequence[Channel], channels: Sequence[Channel], board: Board) -> None:
+        for channel in named:
+            board.withdraw_declaration(channel.members.name)
+        for channel in channels:
+            if channel.members.index >= 0 and channel.members.size > 1:
+                board.clear_group(
+                    channel.key, channel.members.size, self._backends.keys_of(channel.key, channel.members)
+                )
+
+    def _declare(self, name: str, ranks: tuple[int, ...]) -> None:
         if self.job.line is not None:
             self.job.line.submit(lambda board: board.declare(name, ranks))
 
@@ -215,6 +230,7 @@ class Connector:
 
     @contextlib.contextmanager
     def _opening(self, members: Members, key: str, call: Call, timeout: float) -> Iterator[Wait]:
+        require_no_call_under_way()
         wait = Wait(members.name, key, replace(call, number=0, source=calling_line()), members.ranks, timeout)
         self.job.ledger.begin(wait)
         try:

@@ -2,23 +2,45 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class _Layer:
+    value: str | None
+
+
+# For each variable that we have set: the program's own value, and then ours, oldest first.
+_layers: dict[str, list[_Layer]] = {}
+_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def variables_set(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
-    before = {name: os.environ.get(name) for name in values}
-    _assign(values)
+    """None unsets a variable. Blocks may end in any order, and a value that the program sets meanwhile stays."""
+    own = {name: _Layer(value) for name, value in values.items()}
+    for name, layer in own.items():
+        with _editing(name) as layers:
+            layers.append(layer)
     try:
         yield
     finally:
-        _assign(before)
+        for name, layer in own.items():
+            with _editing(name) as layers:
+                layers.remove(layer)
 
 
-def _assign(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
+@contextlib.contextmanager
+def _editing(name: str) -> Iterator[list[_Layer]]:
+    with _lock:
+        current = os.environ.get(name)
+        layers = _layers.setdefault(name, [_Layer(current)])
+        if current != layers[-1].value:
+            layers[0].value = current
+        yield layers
+        if (value := layers[-1].value) is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value

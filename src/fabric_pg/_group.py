@@ -21,7 +21,7 @@ class Group(Operations):
 
     def __init__(self, scope: Scope, name: str) -> None:
         super().__init__()
-        self._scope = scope
+        self._scope, self._lease = scope, scope.lease()
         self._name = name
         self._epoch = scope.epochs[name]
 
@@ -88,7 +88,7 @@ class Group(Operations):
             # Epochs mean nothing to another collective than the one that counted them.
             if acting.uid != scope.origin:
                 self._epoch = acting.epochs[self._name]
-            self._scope = acting
+            self._scope, self._lease = acting, acting.lease()
         return self._scope
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import secrets
 import sys
 import weakref
@@ -17,11 +18,12 @@ from fabric_pg import _compat
 from fabric_pg._compat import GlooRequest
 from fabric_pg._connector import connect_natively
 from fabric_pg._control import blame
-from fabric_pg._control.cause import Cause
+from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._errors import PeerFailedError
 from fabric_pg._network import standby
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
@@ -33,6 +35,9 @@ from fabric_pg._threads import Deadline
 from fabric_pg._transports.gloo_lazy import Anchors
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 from fabric_pg._watch import Watch
+
+# Connecting to the store once more can wait for DNS, which gives up after 5 s.
+_ARRIVAL_SECONDS = 10.0
 
 
 class Launch:
@@ -52,12 +57,18 @@ class Launch:
         # By rank, in the first generation.
         self.standby_addresses: dict[int, standby.Address] = {}
         self.token = ""
+        self._negotiation: Negotiation | None = None
         self._older_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
     def is_anchored(self, group: ProcessGroup) -> bool:
         return isinstance(self.binding, Binding) and self.binding.is_lazy and group not in self._older_groups
 
     def meet(self, site: Site) -> Negotiation:
+        """A second call does nothing."""
+        self._negotiation = self._negotiation or self._meet(site)
+        return self._negotiation
+
+    def _meet(self, site: Site) -> Negotiation:
         job, patience = self._job, site.launch_timeout
         wait = Wait.at_launch("launch", site.size, patience if site.default_group == "borrowed" else site.timeout)
         if job.line is not None:
@@ -67,14 +78,17 @@ class Launch:
         with failing_the_job(job, wait):
             self._watch.start(site)
             if job.line is not None:
-                self._compare(meet(job, wait, [Identity.of_this_process(), self._settings.shared_part(), site.size]))
+                note = [Identity.of_this_process(), self._settings.shared_part(), site.size]
+                self._compare(meet(job, wait, note, functools.partial(self._look_for_lost_ranks, site, wait)))
             job.ledger.end(wait)
             negotiation.look_around(site.main_address)
         if job.rank not in (neighbours := negotiation.ranks_on_main_host()):
             job.store_neighbours = tuple(neighbours)
         return negotiation
 
-    def settle_network(self, site: Site, negotiation: Negotiation, needs_gloo: bool) -> None:
+    def settle_network(self, site: Site, needs_gloo: bool) -> None:
+        # It holds the store, which must close with the job.
+        negotiation, self._negotiation = self.meet(site), None
         self._bind(site, negotiation.require_binding() if needs_gloo else negotiation.find_binding())
         host = self.binding.endpoints[0].address if isinstance(self.binding, Binding) else ""
         own = self._reserve(standby.Address(host or negotiation.own_route(), 0)) if site.size > 1 else ("127.0.0.1", 0)
@@ -139,6 +153,7 @@ class Launch:
         self.own_default_group = dist.group.WORLD
 
     def close(self) -> None:
+        self._negotiation = None
         self._until_closed.close()
 
     def _bind(self, site: Site, binding: Binding | Cause) -> None:
@@ -159,6 +174,17 @@ class Launch:
             self._job.raise_if_failed()
             raise
 
+    def _look_for_lost_ranks(self, site: Site, wait: Wait) -> None:
+        """A rank that has connected to the store comes to the meeting at once, unless it has died or frozen."""
+        job, patience = self._job, max(self._settings.heartbeat_timeout or math.inf, _ARRIVAL_SECONDS)
+        if not site.all_have_connected or job.rank != 0 or wait.waited < patience:
+            return
+        # torch does not wait again on a store that an earlier job has used.
+        present = job.ask(lambda board: board.arrivals(wait.key) if board.is_of_first_job else set(wait.peers))
+        if missing := tuple(sorted(set(wait.peers) - present)):
+            message = f"{name_ranks(missing)} reached the store and then died or froze: no word for {patience:g} s."
+            job.fail_and_raise(Cause(PeerFailedError, message, missing, WORLD, "setup", is_loss=True))
+
     def _compare(self, notes: dict[int, Any]) -> None:
         job = self._job
         job.roster = Roster(job.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
@@ -175,6 +201,7 @@ class Launch:
 
     def _steer(self, request: GlooRequest) -> bool:
         if isinstance(self.binding, Binding):
+            self.binding.require_room(self._job.rank, request.size)
             backend = request.build(self.binding.open_devices())
             if self.binding.is_lazy:
                 self.anchors.cast("torch", backend)

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store
 
-from fabric_pg import _attach, _site
+from fabric_pg import _lightning, _site
 from fabric_pg._compat import GlooRequest
 from fabric_pg._recovery.succession import Recovery, Succession, lineage_of
 from fabric_pg._scope import Scope, State
@@ -20,7 +21,7 @@ from fabric_pg._settings import WORLD, Settings
 from fabric_pg._site import Site
 
 
-class Lifetime(_attach.Attachable):
+class Lifetime(_lightning.Attachable):
     """The private half of `TorchCollective`."""
 
     def _begin(self, settings: Settings, scope: Scope) -> None:
@@ -30,6 +31,8 @@ class Lifetime(_attach.Attachable):
         self._lineage = None
         self._recovery_timeouts = []
         self._is_terminating = False
+        self._runs, self._has_unwound, self._shared_error = 0, False, None
+        self._lease = scope.lease()
         self._strategies = weakref.WeakSet()
         self._own_group = WORLD
         self._is_attached = False
@@ -76,8 +79,9 @@ class Lifetime(_attach.Attachable):
                 lambda: may_stop and (self._scope.is_stop_requested or self._is_terminating),
             )
         if recovery is not None:
+            self._runs = 0
             for strategy in self._strategies:
-                _attach.renumber(self, strategy)
+                _lightning.renumber(self, strategy)
         return recovery
 
     def _take_session(self, session: Session) -> None:
@@ -93,7 +97,7 @@ class Lifetime(_attach.Attachable):
             site, settings = replace(site, heritage=lineage.heritage(binding, False)), lineage.adapt(settings)
         else:
             self._lineage = None
-        self._take_session(session := Session(settings, self._scope, site))
+        self._take_session(session := Session(settings, self._scope, site.for_this_attempt(settings.warn_after)))
         try:
             begin(session)
         except BaseException:
@@ -104,12 +108,25 @@ class Lifetime(_attach.Attachable):
     def _attach(self, sole_device: torch.device | None) -> None:
         self._is_attached, self._sole_device, self._scope.origin = True, sole_device, None
 
+    def _meet_early(self, device: torch.device, store: Store, rank: int, size: int, seconds: float) -> Store:
+        if self._is_open():
+            return store
+        site = _site.ahead_of_default_group(store, rank, size, self._settings.timeout or seconds, device)
+        self._open(replace(site, all_have_connected=site.store_host is not None), Session.meet)
+        assert self._session is not None
+        return self._session.site.store or store
+
     def _open_early(self, device: torch.device, request: GlooRequest) -> bool:
-        if dist.is_initialized() or self._is_open():
+        if dist.is_initialized():
             return False
-        site = _site.ahead_of_default_group(request, self._settings.timeout, device)
-        self._open(site, lambda session: session.open_early(request))
-        return True
+        if not self._is_open():
+            # The strategy has brought a store of its own.
+            timeout = self._settings.timeout or request.seconds
+            self._open(
+                _site.ahead_of_default_group(request.store, request.rank, request.size, timeout, device), Session.meet
+            )
+        assert self._session is not None
+        return self._session.build_default_gloo(request)
 
     def _open_attached(self, device: torch.device, alone: bool) -> None:
         backend, timeout = self._settings.backend, self._settings.timeout

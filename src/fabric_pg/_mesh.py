@@ -10,7 +10,7 @@ from fabric_pg._arguments import as_integer, as_name
 def as_mesh(value: Any) -> dict[str, int]:
     """Check all that does not depend on the world's size."""
     if not isinstance(value, Mapping):
-        raise TypeError(f"`mesh` must map axes to sizes, such as {{'dp': -1, 'tp': 2}}, not {value!r}.")
+        raise TypeError(f"`mesh` must map axes to sizes, such as {{'dp': -1, 'tp': 2}}, not {value!r:.200}.")
     mesh = {as_name("mesh axis", axis): as_integer(f"mesh[{axis!r}]", size) for axis, size in value.items()}
     for axis, size in mesh.items():
         if size < 1 and size != -1:

@@ -1,13 +1,18 @@
 """torchmetrics' metrics, synchronised over a group."""
 
 import copy
+import operator
+import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.metric import jit_distributed_available
 
 from fabric_pg._compat import not_compiled
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
+from fabric_pg._ops.atomicity import all_or_nothing
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.values.calls import Calls
 from fabric_pg._ops.values.metric_states import States, merge
@@ -19,7 +24,9 @@ if TYPE_CHECKING:
 def bind(group: "Group", module: Module) -> None:
     parts = list(module.modules()) if isinstance(module, Module) else []
     if not any(isinstance(part, Metric | MetricCollection) for part in parts):
-        raise TypeError(f"`metric` must be a torchmetrics `Metric`, `MetricCollection` or wrapper, not {module!r}.")
+        raise TypeError(
+            f"`metric` must be a torchmetrics `Metric`, `MetricCollection` or wrapper, not {module!r:.200}."
+        )
     for part in parts:
         methods: tuple[str, ...] = ("compute",) if isinstance(part, MetricCollection) else ()
         if isinstance(part, Metric):
@@ -38,6 +45,17 @@ def _metrics_in(module: Module) -> list[Metric]:
 def _binding_of(metric: Module) -> "MetricBinding | None":
     binding = vars(metric).get("sync")
     return binding if isinstance(binding, MetricBinding) else None
+
+
+def _is_kept_local(metric: Metric, is_distributed: Callable[[], bool] | None = None) -> bool:
+    """By the user's own function. The default one asks for torch's default group, which we can do without."""
+    is_distributed = is_distributed or metric.distributed_available_fn
+    return is_distributed is not jit_distributed_available and not (is_distributed and is_distributed())
+
+
+@all_or_nothing(lambda channel: channel)
+def _merge(channel: Channel, metrics: dict[str, Metric], compute_groups: list[list[str]] | None) -> list[States]:
+    return merge(Calls(channel, None, "compute"), metrics, compute_groups)
 
 
 class MetricBinding:
@@ -61,44 +79,51 @@ class MetricBinding:
 
     @not_compiled
     def _sync(
-        self, dist_sync_fn: Any = None, process_group: Any = None, should_sync: bool = True, *_: Any, **__: Any
+        self,
+        dist_sync_fn: Any = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
     ) -> None:
         metric = self._metric
         if metric._is_synced and should_sync:
             # torchmetrics has an error for this.
             self._original()
-        if not should_sync or self._is_paused:
+        if not should_sync or self._is_paused or _is_kept_local(metric, distributed_available):
             return
         if self._group._bound_scope().job is None:
             # Under stock DDP, a local value would pass for that of all ranks.
-            self._original(dist_sync_fn, process_group, should_sync)
+            self._original(dist_sync_fn, process_group, should_sync, distributed_available)
             return
         states, self._fetched = self._fetched, None
         if states is None:
-            (states,) = self._fetch([metric])
+            (states,) = self._fetch({"": metric})
         metric._cache, metric._is_synced = {name: getattr(metric, name) for name in metric._defaults}, True
         for name, state in states.items():
             setattr(metric, name, state)
 
     @not_compiled
     def _compute(self) -> Any:
-        bindings = []
-        for metric in self._metric.values(copy_state=False):
+        bindings = {}
+        # By name, since the members may have added their metrics in different orders.
+        for name, metric in sorted(self._metric.items(keep_base=True, copy_state=False), key=operator.itemgetter(0)):
             if _binding_of(metric) is None:
                 bind(self._group, metric)
             binding = _binding_of(metric)
             # A wrapper may change its children's states before it has them computed.
             is_plain = type(metric)._wrap_compute is Metric._wrap_compute and metric._to_sync and not metric._is_synced
-            if is_plain and binding is not None and not binding._is_paused and binding._is_for(self._group):
-                bindings.append(binding)
+            is_ours = binding is not None and not binding._is_paused and binding._is_for(self._group)
+            if binding is not None and is_plain and is_ours and not _is_kept_local(metric):
+                bindings[name] = binding
         has_groups = getattr(self._metric, "_groups_checked", False)
         groups = sorted(map(sorted, self._metric.compute_groups.values())) if has_groups else None
         try:
-            for binding, states in zip(bindings, self._fetch([it._metric for it in bindings], groups), strict=True):
+            fetched = self._fetch({name: binding._metric for name, binding in bindings.items()}, groups)
+            for binding, states in zip(bindings.values(), fetched, strict=True):
                 binding._fetched = states
             return self._original()
         finally:
-            for binding in bindings:
+            for binding in bindings.values():
                 binding._fetched = None
 
     def _on_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,16 +142,22 @@ class MetricBinding:
     def _is_for(self, group: "Group") -> bool:
         return self._group is group or self._group.name == group.name
 
-    def _fetch(self, metrics: list[Metric], compute_groups: list[list[str]] | None = None) -> list[States]:
-        channel = self._channel() if any(metric._defaults for metric in metrics) else None
+    def _fetch(self, metrics: dict[str, Metric], compute_groups: list[list[str]] | None = None) -> list[States]:
+        channel = self._channel() if any(metric._defaults for metric in metrics.values()) else None
         if channel is None or channel.members.ranks == (channel.job.rank,):
             return [{} for _ in metrics]
-        return merge(Calls(channel, None, "compute"), metrics, compute_groups)
+        return _merge(channel, metrics, compute_groups)
 
     def _channel(self) -> Channel | None:
         """None where no job runs. After its own job, though, a metric holds only a part of the data, and raises."""
         scope = self._group._bound_scope()
         return None if scope.job is None or (self._was_loaded and scope.has_ended_well) else self._group._channel()
+
+    def __getattr__(self, name: str) -> Any:
+        """TorchScript looks at `forward`, and must find the metric's own."""
+        if name not in ("__name__", "__func__", "__globals__", "_torchscript_modifier"):
+            raise AttributeError(name)
+        return getattr(types.MethodType(getattr(type(self._metric), self._method), self._metric), name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MetricBinding":
         return MetricBinding(self._group, copy.deepcopy(self._metric, memo), self._method, self._was_loaded)

@@ -5,17 +5,17 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.collectives import Collective
-from lightning.fabric.utilities.types import CollectibleGroup
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ReduceOp
 
 from fabric_pg import _compat
 from fabric_pg._arguments import Duration
-from fabric_pg._by_value import ByValue
-from fabric_pg._compat import PROFILER, not_compiled
+from fabric_pg._by_value import ByValue, open_channel_of, operation
+from fabric_pg._compat import FORWARD_AD, PROFILER, count_dispatch_modes, is_jit_tracing
+from fabric_pg._interface import CollectibleGroup, Collective
 from fabric_pg._ops import in_place, objects
+from fabric_pg._ops.atomicity import all_or_nothing, complete
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import as_reduction
 from fabric_pg._ops.repeats import Repeats
@@ -49,7 +49,14 @@ class Operations(ByValue, Collective):
     ) -> T | Work[T]:
         # Each call of a Python function here would add a tenth to the time of a small exchange.
         if not (
-            is_dynamo_compiling() or (repeats := self._repeats) is None or async_op or PROFILER._is_profiler_enabled
+            is_dynamo_compiling()
+            or (repeats := self._repeats) is None
+            or async_op
+            or PROFILER._is_profiler_enabled
+            # Under these, a tensor that looks like an earlier one may have to be refused.
+            or FORWARD_AD._current_level >= 0
+            or is_jit_tracing()
+            or count_dispatch_modes()
         ):
             try:
                 if (result := repeats.run(plan, arguments, timeout)) is not NotImplemented:
@@ -57,23 +64,27 @@ class Operations(ByValue, Collective):
             except BaseException as error:
                 repeats.note_interruption(error)
                 raise
-        return self._plan_and_run(plan, arguments, timeout, async_op)
+        return self._run_collective(plan, arguments, timeout, async_op)
 
-    @not_compiled
     def _plan_and_run(
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
         channel = self._channel()
         self._repeats = channel.repeats
-        is_message = plan in (in_place.send, in_place.recv)
         if async_op:
-            return channel.start(lambda: plan(channel, *arguments), timeout, is_message)
-        return channel.run_and_remember(plan, arguments, timeout, is_message)
+            return channel.start(lambda: plan(channel, *arguments), timeout)
+        return channel.exchange_and_remember(plan, arguments, timeout)
 
-    @not_compiled
-    def _run_on_objects(self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout) -> T:
+    _run_collective = operation(_plan_and_run)
+    _run_message = all_or_nothing(open_channel_of, is_message=True)(_plan_and_run)
+
+    def _run_on_objects(
+        self, plan: Callable[..., Plan[Callable[[], T]]], arguments: tuple[Any, ...], timeout: Timeout
+    ) -> T:
         channel = self._channel()
-        return channel.run(lambda: plan(channel.members, *arguments), timeout)
+        unpickle = channel.exchange(lambda: plan(channel.members, *arguments), timeout)
+        complete()
+        return unpickle()
 
     @overload
     def broadcast(
@@ -339,7 +350,7 @@ class Operations(ByValue, Collective):
         async_op: bool = False,
     ) -> Work[None] | None:
         """Send `tensor` to one member, who calls `recv` with the same `tag`. Waits until it does."""
-        return self._run(in_place.send, (tensor, dst, group_dst, tag), timeout, async_op)
+        return self._run_message(in_place.send, (tensor, dst, group_dst, tag), timeout, async_op)
 
     @overload
     def recv(
@@ -374,7 +385,7 @@ class Operations(ByValue, Collective):
         async_op: bool = False,
     ) -> Tensor | Work[Tensor]:
         """Overwrite `tensor` with what `src` sends, or any member if it is left out, and return it."""
-        return self._run(in_place.recv, (tensor, src, group_src, tag), timeout, async_op)
+        return self._run_message(in_place.recv, (tensor, src, group_src, tag), timeout, async_op)
 
     @overload
     def barrier(
@@ -400,10 +411,12 @@ class Operations(ByValue, Collective):
         """A `barrier`, since every call here names all the ranks that miss its deadline."""
         self.barrier(timeout=timeout)
 
+    @operation
     def all_gather_object(self, object_list: list[Any], obj: Any, *, timeout: Timeout = None) -> list[Any]:
         """Fill `object_list` with a copy of every member's `obj`, and return it."""
         return self._run_on_objects(objects.all_gather, (Call("all_gather_object"), obj, object_list), timeout)
 
+    @operation
     def broadcast_object_list(
         self,
         object_list: list[Any],
@@ -416,6 +429,7 @@ class Operations(ByValue, Collective):
         """Fill `object_list` with copies of the root's entries, and return it. `device` is not needed."""
         return self._run_on_objects(objects.broadcast, (object_list, src, group_src), timeout)
 
+    @operation
     def gather_object(
         self,
         obj: Any,
@@ -428,6 +442,7 @@ class Operations(ByValue, Collective):
         """Fill the root's `object_gather_list` with a copy of every member's `obj`. Returns the list."""
         return self._run_on_objects(objects.gather, (obj, object_gather_list, dst, group_dst), timeout)
 
+    @operation
     def scatter_object_list(
         self,
         scatter_object_output_list: list[Any],

@@ -33,7 +33,7 @@ class Registry(Mapping[str, Group]):
     """The open groups of one collective, by name. Thread-safe."""
 
     def __init__(self, scope: Scope) -> None:
-        self._own_scope = scope
+        self._own_scope, self._lease = scope, scope.lease()
 
     def create(
         self,
@@ -63,14 +63,14 @@ class Registry(Mapping[str, Group]):
         scope = self._scope
         world = scope.channel(WORLD)
 
-        def prepare() -> Plan[list[Any]]:
+        def prepare() -> Plan[objects.Unpickle]:
             own_color = color if color is None or isinstance(color, str | bool) else as_integer("color", color)
             choice = (own_color, world.members.index if key is None else as_integer("key", key))
             call = Call("split", (repr(as_name("name", name)),))
             return objects.all_gather(world.members, call, choice, [None] * world.members.size)
 
         def open_channel(connector: Connector) -> Channel:
-            choices = world.run(prepare, None)
+            choices = world.run(prepare, None)()
             own = choices[world.members.index][0]
             keys = {rank: key for rank, (other, key) in enumerate(choices) if own is not None and other == own}
             return connector.open(name, tuple(sorted(keys, key=keys.__getitem__)))

@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fabric_pg._arguments import Duration, as_count, as_seconds
-from fabric_pg._attach import report
 from fabric_pg._collective import TorchCollective
 from fabric_pg._control.cause import name_ranks
 from fabric_pg._control.symptoms import fail_because_of
+from fabric_pg._lightning import report
 from fabric_pg._recovery.succession import Recovery
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from fabric_pg._control.job import Job
 from fabric_pg._errors import CollectiveError, GroupClosedError, GroupError, GroupExistsError, UnknownGroupError
 from fabric_pg._ops.channel import Channel
 from fabric_pg._settings import BUILT_IN
+from fabric_pg._text import clip
 
 _MOST_GROUPS = 1024
 
@@ -27,6 +28,10 @@ class State(enum.Enum):
     NEW = enum.auto()
     OPEN = enum.auto()
     CLOSED = enum.auto()
+
+
+class Lease:
+    """Held by all through which the program can reach a scope. The threads of an open job hold the scope alone."""
 
 
 class Scope:
@@ -49,6 +54,7 @@ class Scope:
         self._connector: Connector | None = None
         self._device_mesh: Callable[[], DeviceMesh] | None = None
         self._opening: set[str] = set()
+        self._lease: Callable[[], Lease | None] = lambda: None
         self._pid = os.getpid()
         self._lock = threading.RLock()
         _LIVE[self.uid] = self
@@ -62,7 +68,18 @@ class Scope:
                 return other.acting()
         return self
 
+    def lease(self) -> Lease:
+        if (lease := self._lease()) is None:
+            self._lease = weakref.ref(lease := Lease())
+        return lease
+
+    @property
+    def is_leased(self) -> bool:
+        return self._lease() is not None
+
     def open(self, connector: Connector, device_mesh: Callable[[], DeviceMesh]) -> None:
+        # It holds the collective.
+        self.open_on_demand = lambda: None
         self._device_mesh = device_mesh
         self._connector, self.job, self._pid = connector, connector.job, os.getpid()
         self.channels, self.state, self.origin = {}, State.OPEN, None
@@ -81,6 +98,10 @@ class Scope:
             self.epochs.update(name for name in self.channels if not (has_failed and name in self.declared))
             if not has_failed:
                 self.channels = {}
+
+    @property
+    def may_open_on_demand(self) -> bool:
+        return self.state is State.NEW and self.origin is None
 
     @property
     def is_open(self) -> bool:
@@ -170,7 +191,7 @@ class Scope:
         connector.close(list(channels.values()))
 
     def _listing(self) -> str:
-        return f"Open groups: {', '.join(map(repr, list(self.channels)))}."
+        return f"Open groups: {clip(', '.join(map(repr, list(self.channels))))}."
 
 
 def find(uid: str) -> Scope | None:

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -62,12 +63,13 @@ class Session:
         # Process groups that we have aborted or let go of, and that the user may still hold.
         self.former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._device_mesh: DeviceMesh | None = None
+        self._steps: Channel | None = None
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._is_closed = False
         store = site.store if site.size > 1 else None
         self.job = Job(site.rank, site.size, store, site.store_host, self._abort, self._process_groups)
-        self.watch = Watch(self.job, settings, scope.request_stop)
+        self.watch = Watch(self.job, settings, scope.request_stop, self._process_groups)
         self.launch = Launch(self.job, settings, self.watch)
         self.settlement = Settlement(self.job, self._channels)
         has_duties = site.size > 1 or settings.on_abort or site.default_group == "owned"
@@ -81,11 +83,25 @@ class Session:
     def has_gloo(self) -> bool:
         return isinstance(self.launch.binding, Binding)
 
-    def open_early(self, request: GlooRequest) -> None:
-        """Begin ahead of Lightning's Gloo group, and build that. `continue_on` does the rest."""
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the program can still reach its collective or a handle, or may hold one of its process groups."""
+        owned = (it.process_group.peek() for it in self._channels() if isinstance(it.process_group, OwnedGroup))
+        return self._scope.is_leased or any(group is not None and _compat.is_registered(group) for group in owned)
+
+    def meet(self) -> None:
+        """Begin ahead of Lightning's default group, so that the ranks watch each other. `continue_on` does the rest."""
         with self.closing_on_error():
-            self.launch.settle_network(self.site, self.launch.meet(self.site), needs_gloo=True)
+            self.launch.meet(self.site)
+
+    def build_default_gloo(self, request: GlooRequest) -> bool:
+        """For the first Gloo backend after `meet`. Returns whether it was that."""
+        if self.launch.binding is not None:
+            return False
+        with self.closing_on_error():
+            self.launch.settle_network(self.site, needs_gloo=True)
             self.launch.build_for_lightning(self.site, request)
+        return True
 
     def open(self) -> None:
         """Every rank calls this. It leaves nothing behind if it raises."""
@@ -93,7 +109,7 @@ class Session:
             if self.site.heritage is not None:
                 self.launch.resume(self.site)
             elif self.launch.binding is None:
-                self.launch.settle_network(self.site, self.launch.meet(self.site), self._needs_gloo())
+                self.launch.settle_network(self.site, self._needs_gloo())
             if self.site.default_group == "owned" or (self.site.heritage and self.site.heritage.lacks_default_group):
                 self.launch.create_default_group(self.site)
             try:
@@ -161,7 +177,10 @@ class Session:
                 f"is rank {site.rank} of {site.size}. Give this run a collective of its own."
             )
         if self._connector is None:
-            self.site = site
+            if self._exit_hook is not None:
+                # Lightning has registered its own by now, which has no deadline.
+                self._exit_hook.go_first()
+            self.site = replace(site, store=self.site.store)
             self.open()
         self.site = replace(self.site, is_attached=True)
 
@@ -170,7 +189,20 @@ class Session:
 
     def wait_for_all(self, op: str) -> None:
         """A barrier of the world that is meant to be long, and so neither warns nor times out."""
-        self.channel().run(lambda: in_place.long_barrier(op), _FOREVER)
+        self.channel().run(lambda: in_place.named_barrier(op, is_quiet=True), _FOREVER)
+
+    def meet_before_step(self) -> None:
+        """A barrier on the CPU that no call of the program's can pair with. It has the default group's timeout."""
+        self.job.raise_if_failed()
+        if self._connector is None or not self.has_gloo:
+            return
+        if self._steps is None:
+            default = cast(ProcessGroup, dist.group.WORLD)
+            ranks, timeout = tuple(range(self.site.size)), _compat.timeout_of(default)
+            self._steps = self._connector.open(WORLD, ranks, timeout=timeout, borrowed=default)
+        # Not as an operation: a signal handler, such as Lightning's for SLURM, may make calls of its own meanwhile.
+        assert self._steps.host is not None
+        self._steps.host.run(in_place.named_barrier("the Trainer's barrier before a step"), self._steps.timeout)
 
     def channel_for_ddp(self, group: ProcessGroup) -> Channel | None:
         return self._scope.connector.open_for_ddp(group)
@@ -294,7 +326,7 @@ class Session:
                 host.stay(board, deadline if has_failed or last_words else Deadline(math.inf), exiting)
 
     def _free_groups(self, deadline: Deadline) -> None:
-        self._device_mesh = None
+        self._device_mesh = self._steps = None
         if self._connector is not None:
             self._scope.close()
             channels = self._channels()

@@ -16,10 +16,13 @@ from fabric_pg._arguments import (
 )
 from fabric_pg._control.abort import Step
 from fabric_pg._network.options import NetworkOptions
+from fabric_pg._text import fingerprint
 
 WORLD = "world"
 NODE = "node"
 BUILT_IN = (WORLD, NODE)
+# Every rank reads that of every other.
+_LONGEST_SHARED_PART = 1000
 
 Check = bool | Literal["auto"]
 
@@ -104,12 +107,12 @@ class Settings:
         """The settings on which all ranks must agree, as text."""
         groups = {name: list(ranks) for name, ranks in sorted(self.groups.items())}
         axis = f", data_parallel={self.data_parallel!r}" * (self.data_parallel is not None)
-        return f"groups={groups}, mesh={self.mesh}{axis}, check={self.check!r}"
+        return fingerprint(f"groups={groups}, mesh={self.mesh}{axis}, check={self.check!r}", _LONGEST_SHARED_PART)
 
 
 def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:
     if not isinstance(value, Mapping):
-        raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r}.")
+        raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r:.200}.")
     return {as_name("groups key", name): as_ranks(f"groups[{name!r}]", value[name]) for name in value}
 
 
@@ -123,14 +126,16 @@ def _as_signals(value: Any) -> tuple[int, ...]:
 
 def _as_signal(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | str):
-        raise TypeError(f"`stop_signals` takes signals, such as `signal.SIGTERM` or 'SIGTERM', not {value!r}.")
+        raise TypeError(f"`stop_signals` takes signals, such as `signal.SIGTERM` or 'SIGTERM', not {value!r:.200}.")
     number = value
     if isinstance(value, str):
         number = signal.Signals.__members__.get("SIG" + value.upper().removeprefix("SIG"), 0)
     if number not in signal.valid_signals():
-        raise ValueError(f"`stop_signals` has {value!r}, which is no signal on this system. Use one such as 'SIGTERM'.")
+        raise ValueError(
+            f"`stop_signals` has {value!r:.200}, which is no signal on this system. Use one such as 'SIGTERM'."
+        )
     if number in (getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP")):
-        raise ValueError(f"`stop_signals` has {value!r}, which no process can catch. Use one such as 'SIGTERM'.")
+        raise ValueError(f"`stop_signals` has {value!r:.200}, which no process can catch. Use one such as 'SIGTERM'.")
     return int(number)
 
 

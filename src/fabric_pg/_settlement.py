@@ -5,6 +5,7 @@ too, before this rank has heard of any failure.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
@@ -25,6 +26,8 @@ class Settlement:
         self._harmless = 0
         self._count_on_entry: int | None = None
         self._is_in_doubt: bool | None = None
+        # The abort has a thread of its own.
+        self._lock = threading.RLock()
 
     def settle(self) -> None:
         """Return once all that the current stream has been told to wait for is known to be right."""
@@ -53,15 +56,17 @@ class Settlement:
         try:
             yield
         finally:
-            self._harmless += self._count(backends) - before
-            self._count_on_entry = None
+            with self._lock:
+                self._harmless += self._count(backends) - before
+                self._count_on_entry = None
 
     def note_abort(self) -> None:
         """Call it while the groups are still there."""
-        count = self._count_on_entry
-        if count is None:
-            count = self._count(self._job.torch_calls.nccl_backends())
-        self._is_in_doubt = bool(self._is_in_doubt) or count != self._harmless
+        with self._lock:
+            count = self._count_on_entry
+            if count is None:
+                count = self._count(self._job.torch_calls.nccl_backends())
+            self._is_in_doubt = bool(self._is_in_doubt) or count != self._harmless
 
     @property
     def is_in_doubt(self) -> bool:

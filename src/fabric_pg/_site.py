@@ -17,7 +17,7 @@ from torch.distributed import Store, TCPStore
 
 from fabric_pg import _compat
 from fabric_pg._arguments import as_integer
-from fabric_pg._compat import GlooRequest
+from fabric_pg._control.attempts import join_attempt
 from fabric_pg._control.board import client_behind, count_jobs, is_served
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE
@@ -60,6 +60,8 @@ class Site:
     is_attached: bool = False
     device_type: str = "cpu"
     heritage: Heritage | None = None
+    # Whether torch has made rank 0 wait until all ranks had connected to its store.
+    all_have_connected: bool = False
 
     @property
     def launch_timeout(self) -> float:
@@ -68,7 +70,7 @@ class Site:
     @property
     def store_host(self) -> int | None:
         """The rank whose end would be the store's end."""
-        is_ours = self.store is not None and is_served(self.store) and not _agent_has_store()
+        is_ours = self.store is not None and is_served(self.store) and not _is_the_agents(self.store)
         return 0 if is_ours or self.heritage is not None else None
 
     @property
@@ -77,6 +79,13 @@ class Site:
             return None
         client = client_behind(self.store)
         return os.environ.get("MASTER_ADDR") if client is None else client.host
+
+    def for_this_attempt(self, warn_after: float | None) -> "Site":
+        """Every rank calls this. torchrun's store still has the keys of the workers that it has restarted."""
+        if (store := self.store) is None or self.size == 1 or not _is_the_agents(store):
+            return self
+        join = functools.partial(join_attempt, store, self.rank, self.size, self.launch_timeout, warn_after)
+        return replace(self, store=_interruptibly(join))
 
     def owning_default_group(self, store: Store, backend: str | None = None, **arguments: Any) -> "Site":
         return replace(self, store=store, default_group="owned", init_arguments={"backend": backend, **arguments})
@@ -99,10 +108,9 @@ def on_default_group(backend: str | None, timeout: float | None, device: torch.d
     )
 
 
-def ahead_of_default_group(request: GlooRequest, timeout: float | None, device: torch.device) -> Site:
-    """While Lightning makes its default group, before Gloo connects."""
-    rank, size, store = request.rank, request.size, request.store
-    return Site(rank, size, store, timeout or request.seconds, "gloo", "borrowed", {}, True, device.type)
+def ahead_of_default_group(store: Store, rank: int, size: int, timeout: float, device: torch.device) -> Site:
+    """While Lightning makes its default group, before any backend connects."""
+    return Site(rank, size, store, timeout, "gloo", "borrowed", {}, True, device.type)
 
 
 def on_one_device(backend: str | None, timeout: float | None, device: torch.device) -> Site:
@@ -197,6 +205,12 @@ def _interruptibly(function: Callable[[], T]) -> T:
 
 def _agent_has_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _is_the_agents(store: Store) -> bool:
+    """The store of a recovery is not, and a later job may run on that."""
+    client = client_behind(store)
+    return _agent_has_store() and client is not None and str(client.port) == os.environ.get("MASTER_PORT")
 
 
 def _device_type(backend: str) -> str:

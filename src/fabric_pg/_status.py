@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fabric_pg._control.ledger import Wait
 from fabric_pg._ops.channel import Channel
@@ -37,7 +38,7 @@ class GroupStatus:
 
 @dataclass(frozen=True, eq=False)
 class Groups(Mapping[str, GroupStatus]):
-    """Unlike a `MappingProxyType`, it can be pickled."""
+    """Pickles of release 0.1.0 name this class."""
 
     _groups: tuple[GroupStatus, ...] = ()
 
@@ -86,6 +87,12 @@ class Status:
         lines += ["a stop is requested"] * self.stop_requested
         lines += [f"failed: {self.failure}"] * (self.failure is not None)
         return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"groups": dict(self.groups)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, groups=Groups(tuple(state["groups"].values())))
 
 
 def snapshot(scope: Scope) -> Status:

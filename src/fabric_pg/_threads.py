@@ -43,14 +43,15 @@ class Task(Outcome[T]):
     Not a `ThreadPoolExecutor`: the interpreter joins those at exit, and a thread stuck in Gloo never returns.
     """
 
-    def __init__(self, name: str, function: Callable[[], T]) -> None:
+    def __init__(self, name: str, function: Callable[[], T], may_run_inline: bool = False) -> None:
+        """With `may_run_inline`, it runs here and now in a process that can start no more threads."""
         super().__init__(function)
         self._thread = threading.Thread(target=self.run, name=f"fabric_pg-{name}", daemon=True)
         try:
             self._thread.start()
         except RuntimeError as error:
             # Python 3.12 starts no threads in exit hooks. Closing without a deadline beats not closing.
-            if "interpreter shutdown" not in str(error):
+            if not may_run_inline and "interpreter shutdown" not in str(error):
                 raise
             self.run()
 
@@ -89,6 +90,6 @@ class Deadline:
 
 def all_at_once(name: str, functions: Iterable[Callable[[], None]], deadline: Deadline) -> list[BaseException]:
     """Run each function on its own thread. Returns what they raised, and a `TimeoutError` for each late one."""
-    tasks = [Task(name, function) for function in functions]
+    tasks = [Task(name, function, may_run_inline=True) for function in functions]
     errors = [task.error if task.poll(deadline.remaining) else TimeoutError("not in time") for task in tasks]
     return [error for error in errors if error is not None]

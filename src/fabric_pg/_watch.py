@@ -6,13 +6,17 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
+from torch.distributed import ProcessGroup
+
 from fabric_pg._control.abort import REAP_SECONDS
 from fabric_pg._control.interruption import Interruption
 from fabric_pg._control.job import Job
 from fabric_pg._control.last_resort import LastResort
 from fabric_pg._control.monitor import Duty, Monitor
 from fabric_pg._control.signals import ARRIVALS, Handler
+from fabric_pg._control.stopping import StopAgreement
 from fabric_pg._control.termination import Termination
+from fabric_pg._control.unanimity import Unanimity
 from fabric_pg._settings import Settings
 from fabric_pg._site import Site
 from fabric_pg._threads import Deadline
@@ -24,7 +28,15 @@ log = logging.getLogger("fabric_pg")
 class Watch:
     """A job of one rank has only its stop signals. Signals and the exit belong to a job on the main thread."""
 
-    def __init__(self, job: Job, settings: Settings, request_stop: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        settings: Settings,
+        request_stop: Callable[[], None],
+        process_groups: Callable[[], list[ProcessGroup]],
+    ) -> None:
+        self.stop_agreement = StopAgreement(job)
+        self.unanimity = Unanimity(job, process_groups)
         self._job = job
         self._settings = settings
         self._request_stop = request_stop
@@ -42,7 +54,8 @@ class Watch:
                 # It answers for the groups that the program has yet to make, too.
                 self._undo.enter_context(muzzled_watchdog())
             duties = self._take_duties(site) if job.program.is_main else []
-            self._monitor = Monitor(job, settings.heartbeat_timeout, settings.warn_after, duties)
+            errands = [self.stop_agreement.visit, self.unanimity.visit]
+            self._monitor = Monitor(job, settings.heartbeat_timeout, settings.warn_after, duties, errands)
             self._undo.callback(self._monitor.stop, REAP_SECONDS)
         self.hear_stop_signals()
 

@@ -7,7 +7,7 @@ import socket
 import torch
 import torch.distributed as dist
 
-from fabric_pg import _attach
+from fabric_pg import _lightning
 from fabric_pg._cli import version_of
 from fabric_pg._cli.findings import Findings, Host, Problem
 from fabric_pg._network import interfaces, shared_memory, transports
@@ -77,7 +77,7 @@ def _is_dns_slow(main_address: str) -> bool:
 def _find_problems(host: Host) -> list[Problem]:
     problems = []
     try:
-        _attach.install()
+        _lightning.install()
     except RuntimeError as error:
         problems.append(Problem(str(error), "Install versions of fabric-pg and Lightning that go together."))
     if torch.cuda.device_count() and not dist.is_nccl_available():

@@ -8,9 +8,11 @@ from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.ledger import Report, Wait, WaitReport, describe
 from fabric_pg._control.roster import Roster
 from fabric_pg._errors import MismatchError, PeerFailedError
+from fabric_pg._text import clip_alike
 from fabric_pg._transports.protocol import Call
 
 _MOST_TERMS = 4
+_MOST_ROWS = 20
 
 # Only the ranks that answered the roll call.
 Reports = Mapping[int, Report]
@@ -100,16 +102,18 @@ def for_broken_connection(rank: int, wait: Wait, reports: Reports, roster: Roste
 def for_mismatch(group: str, calls: Mapping[int, Call], members: Sequence[int]) -> Cause:
     """`calls` is by global rank."""
     numbers, calls = {call.number for call in calls.values()}, _without_common_terms(calls)
-    texts = {rank: f"{call}, its call {call.number}" if len(numbers) > 1 else str(call) for rank, call in calls.items()}
+    texts = {rank: call.in_full() for rank, call in calls.items()}
+    if len(numbers) > 1:
+        texts = {rank: f"{text}, its call {calls[rank].number}" for rank, text in texts.items()}
     first = calls[min(calls)]
     subject = "a message" if first.number is None else f"call {min(filter(None, numbers))}"
     title = f"ranks of group {group!r} disagree on {subject}"
-    if len(set(texts.values())) == 1:
+    if len(set(texts.values())) == 1 and first.gives:
         return _for_pieces(title, group, calls, members)
     if first.number is None:
         advice = "The sender's and the receiver's tensor must have the same dtype and shape."
     elif len(numbers) > 1:
-        advice = "A call that raised for a bad argument counts too. Did one rank catch that error and go on?"
+        advice = "A call that raised, as for a bad argument, counts too. Did one rank catch that error and go on?"
     elif len({call.op for call in calls.values()}) == 1 and len({"grad" in text for text in texts.values()}) > 1:
         advice = "A tensor needs a gradient on some members only. One without data can use `requires_grad=True`."
     else:
@@ -135,11 +139,16 @@ def for_disagreement(
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, text in sorted(texts.items()):
         rows[text, sources[rank] if sources else ""].append(rank)
-    table = [(name_ranks(ranks), *row) for row, ranks in sorted(rows.items(), key=lambda item: -len(item[1]))]
+    (commonest, votes), *others = Counter(texts.values()).most_common(2)
+    is_tie = not others or others[0][1] == votes
+    culprits = [rank for rank, text in texts.items() if text != commonest or is_tie]
+    shown = sorted(rows.items(), key=lambda item: -len(item[1]))[:_MOST_ROWS]
+    quotes = clip_alike([text for (text, _), _ in shown])
+    table = [(name_ranks(ranks), quote, source) for ((_, source), ranks), quote in zip(shown, quotes, strict=True)]
     who, what = (max(len(row[column]) for row in table) for column in (0, 1))
     lines = [f"  {ranks:{who}}  {text:{what}}  {source}".rstrip() for ranks, text, source in table]
-    (commonest, votes), (_, runner_up) = Counter(texts.values()).most_common(2)
-    culprits = [rank for rank, text in texts.items() if text != commonest or votes == runner_up]
+    if len(rows) > len(shown):
+        lines.append(f"  and {len(rows) - len(shown):,} more")
     return Cause(MismatchError, "\n".join([title, *lines, advice]), tuple(culprits), group, op)
 
 
@@ -170,9 +179,10 @@ def _for_pieces(title: str, group: str, calls: Mapping[int, Call], members: Sequ
                     f"  rank {giver} sends {given} ({calls[giver].source}), "
                     f"rank {taker} expects {taken} ({calls[taker].source})"
                 )
-    culprits = tuple(rank for rank, count in faults.items() if count == max(faults.values()))
+    most = max(faults.values(), default=0)
+    culprits = tuple(rank for rank, count in faults.items() if count == most)
     advice = "Each piece must have the dtype and shape of the tensor that receives it."
-    return Cause(MismatchError, "\n".join([title, *lines[:20], advice]), culprits, group, calls[members[0]].op)
+    return Cause(MismatchError, "\n".join([title, *lines[:_MOST_ROWS], advice]), culprits, group, calls[members[0]].op)
 
 
 def place(wait: WaitReport) -> str:

@@ -1,7 +1,6 @@
 """What a job keeps in its store. No request here waits for another rank, but all can block on the network."""
 
 import json
-import os
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -14,6 +13,8 @@ from fabric_pg._control.ledger import Report
 # In place of a heartbeat: the rank has closed in good order, or knows of the failure.
 LEFT = "left"
 FAILED = "failed"
+# What the members of a group share to explain a long wait, under the key of the group.
+INQUIRY_KEYS = ("timeout", "warning", "finding", "departure")
 
 
 def client_behind(store: Store) -> TCPStore | None:
@@ -41,25 +42,24 @@ def own_connection(store: Store) -> Store:
     return PrefixStore(name, TCPStore(client.host, client.port))
 
 
-def _root() -> str:
-    # torchrun keeps its store when it restarts the workers.
-    return f"fabric_pg/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-
-
 def count_jobs(store: Store, rank: int, add: int = 0) -> int:
     """How many jobs `rank` has joined on this store. All ranks know their n-th job by that number."""
-    return store.add(f"{_root()}/jobs/{rank}", add)
+    return store.add(f"fabric_pg/jobs/{rank}", add)
 
 
 class Board:
     def __init__(self, store: Store, prefix: str, rank: int) -> None:
         self.prefix = prefix
-        self._store = PrefixStore(prefix, own_connection(store))
+        self._store = PrefixStore(prefix, store)
         self._rank = rank
 
     @classmethod
     def of_next_job(cls, store: Store, rank: int) -> "Board":
-        return cls(store, f"{_root()}/{count_jobs(store, rank, add=1)}", rank)
+        return cls(store, f"fabric_pg/{count_jobs(store, rank, add=1)}", rank)
+
+    @property
+    def is_of_first_job(self) -> bool:
+        return self.prefix == "fabric_pg/1"
 
     def alarms(self) -> int:
         """Goes up with a failure and with each roll call, so that a quiet tick is one request."""
@@ -96,19 +96,37 @@ class Board:
     def reports(self, ranks: Iterable[int], is_full: bool = False) -> dict[int, Report]:
         return self._read("full-report" if is_full else "report", ranks)
 
-    def note_finding(self, topic: str, text: str) -> None:
-        self._store.set(f"{topic}/finding", text)
+    def put(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))
 
-    def finding(self, topic: str) -> str:
-        return self._store.get(f"{topic}/finding").decode() if self._store.check([f"{topic}/finding"]) else ""
+    def get(self, key: str) -> Any:
+        """None if nothing was put there."""
+        return json.loads(self._peek(key) or "null")
 
-    def declare(self, name: str, ranks: Sequence[int] | None) -> None:
-        """Note which ranks this rank gave for its group of this name, or None once that is destroyed."""
+    def claim(self, key: str, occasion: Any, value: Any) -> Any:
+        """The first value that any rank has given for this occasion. The key holds only the latest occasion."""
+        while not (current := self._peek(key)) or json.loads(current)[0] != occasion:
+            self._store.compare_set(key, current, json.dumps([occasion, value]))
+        return json.loads(current)[1]
+
+    def declare(self, name: str, ranks: Sequence[int]) -> None:
+        """Note which ranks this rank gave for its group of this name."""
         self._write(f"declared/{json.dumps(name)}", ranks)
+
+    def withdraw_declaration(self, name: str) -> None:
+        # A reader that has just seen the key would block if it were deleted.
+        self._write(f"declared/{json.dumps(name)}", None)
 
     def declarations(self, name: str, ranks: Iterable[int]) -> dict[int, list[int]]:
         declared = self._read(f"declared/{json.dumps(name)}", ranks)
         return {rank: members for rank, members in declared.items() if members is not None}
+
+    def clear_group(self, key: str, size: int, own_keys: Iterable[str]) -> None:
+        """Each member calls this once it has closed the group. The last also deletes what they have shared."""
+        is_last = self.count(f"{key}/cleared", add=1) == size
+        shared = [f"{key}/{name}" for name in ("closed", "cleared", *INQUIRY_KEYS)] if is_last else []
+        for name in (*own_keys, *shared):
+            self._store.delete_key(name)
 
     def arrive(self, meeting: str, note: Any) -> None:
         self._store.append(f"{meeting}/notes", json.dumps([self._rank, note]) + "\n")  # type: ignore[attr-defined]
@@ -124,8 +142,16 @@ class Board:
                 self._store.delete_key(f"{meeting}/{key}")
         return notes
 
+    def arrivals(self, meeting: str) -> set[int]:
+        """For a rank that has arrived itself, and has yet to collect the notes."""
+        return {json.loads(line)[0] for line in self._store.get(f"{meeting}/notes").splitlines()}
+
     def count(self, key: str, add: int = 0) -> int:
         return self._store.add(key, add)
+
+    def _peek(self, key: str) -> str:
+        """Unlike `get`, it does not wait for a missing key. It leaves an empty value in its place."""
+        return self._store.compare_set(key, "", "").decode()
 
     def _write(self, topic: str, value: Any) -> None:
         self._store.set(f"{topic}/{self._rank}", json.dumps(value))

@@ -11,7 +11,11 @@ from fabric_pg._errors import (
     MismatchError,
     PeerFailedError,
 )
+from fabric_pg._text import clip
 
+# The store takes no value of over 8 MB, and every rank prints it.
+_LONGEST_MESSAGE = 40_000
+_MOST_RUNS = 32
 _KINDS = {kind.__name__: kind for kind in (AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError)}
 
 
@@ -27,6 +31,9 @@ class Cause:
     # Whether somebody wants the program to end.
     is_interruption: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", clip(self.message, _LONGEST_MESSAGE))
+
     @property
     def is_final(self) -> bool:
         """Whether a restart would be pointless or unwanted."""
@@ -40,7 +47,7 @@ class Cause:
         return json.dumps([self.kind.__name__, *astuple(self)[1:]])
 
     @classmethod
-    def decode(cls, data: bytes) -> "Cause":
+    def decode(cls, data: bytes | str) -> "Cause":
         kind, message, ranks, *rest = json.loads(data)
         return cls(_KINDS[kind], message, tuple(ranks), *rest)
 
@@ -54,5 +61,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1].append(rank)
         else:
             runs.append([rank])
-    parts = (f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}"
+    parts = (f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs[:_MOST_RUNS])
+    text = f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}"
+    left_out = sum(map(len, runs[_MOST_RUNS:]))
+    return f"{text} and {left_out:,} more" if left_out else text

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fabric_pg._control.board import LEFT, Board
 from fabric_pg._control.cause import Cause
+from fabric_pg._control.diagnostics import logging_errors
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Report
 from fabric_pg._control.waiting import roll_call
@@ -38,7 +39,10 @@ def prepare_to_close(job: Job, groups: Mapping[str, Sequence[int]], deadline: De
         )
         job.fail(Cause(AbortedError, message, (job.rank,)))
         return
-    with contextlib.suppress(CollectiveError, TimeoutError):
+    with (
+        logging_errors("ask whether the other ranks have finished"),
+        contextlib.suppress(CollectiveError, TimeoutError),
+    ):
         _let_peers_finish(job, {key: ranks for key, ranks in groups.items() if len(ranks) > 1}, deadline)
 
 

@@ -6,18 +6,20 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fabric_pg import _compat
 from fabric_pg._control import blame, delays
 from fabric_pg._control.blame import Reports
 from fabric_pg._control.board import Board
+from fabric_pg._control.cause import Cause
+from fabric_pg._control.diagnostics import log_once
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait, WaitReport, describe
 from fabric_pg._control.symptoms import explain_torch_error
 from fabric_pg._control.torch_calls import Standstill
 from fabric_pg._control.waiting import full_roll_call, roll_call_seconds
-from fabric_pg._errors import CollectiveError, GroupClosedError
+from fabric_pg._errors import CollectiveError, CollectiveTimeoutError, GroupClosedError, PeerFailedError
 from fabric_pg._threads import Deadline, Task
 
 log = logging.getLogger("fabric_pg")
@@ -26,6 +28,12 @@ _TORCH_INTERVAL = 1.0
 # How often a rank that stands still in a call asks whether some rank has left.
 _DEPARTURE_INTERVAL = 2.0
 _FRESH_SECONDS = 5.0
+
+
+class _Inquiry(NamedTuple):
+    run: Callable[[], object]
+    # If the job must fail whatever is found: the cause in case the inquiry itself goes wrong.
+    plain_cause: Cause | None = None
 
 
 class Inquiries:
@@ -46,35 +54,46 @@ class Inquiries:
         if self._task is not None and not self._task.poll(0):
             return
         if inquiry := self._for_own_calls() or self._for_torch_calls(now):
-            self._task = Task("inquiry", functools.partial(self._run, inquiry))
+            try:
+                self._task = Task("inquiry", functools.partial(self._run, inquiry))
+            except RuntimeError as error:
+                self._give_up(inquiry, error)
 
     def join(self, seconds: float) -> None:
         if self._task is not None:
             self._task.poll(seconds)
 
-    def _run(self, inquiry: Callable[[], object]) -> None:
+    def _run(self, inquiry: _Inquiry) -> None:
         try:
             # The job has failed or closed meanwhile.
             with contextlib.suppress(CollectiveError, GroupClosedError):
-                inquiry()
+                inquiry.run()
         except Exception as error:
-            self._job.fail_with(error)
+            self._give_up(inquiry, error)
 
-    def _for_own_calls(self) -> Callable[[], object] | None:
+    def _give_up(self, inquiry: _Inquiry, error: Exception) -> None:
+        log_once("find out which rank holds up a call", error)
+        if inquiry.plain_cause is not None:
+            self._job.fail(inquiry.plain_cause)
+
+    def _for_own_calls(self) -> _Inquiry | None:
         ledger = self._job.ledger
         waits = ledger.waits()
         for wait in waits:
             if wait.waited >= wait.timeout and ledger.is_pending(wait):
-                return functools.partial(self._time_out, wait)
+                message = f"{blame.place(describe(wait))} timed out after {wait.timeout:g} s on rank {self._job.rank}"
+                cause = Cause(CollectiveTimeoutError, message, (), wait.group, wait.call.op)
+                return _Inquiry(functools.partial(self._time_out, wait), cause)
         for wait in waits:
             if wait.blocked >= self._warn_after and not wait.is_quiet and ledger.is_pending(wait):
                 # The calls behind it wait for the same reason.
                 for other in waits:
                     other.is_quiet |= other.blocking
-                return functools.partial(self._warn, describe(wait), functools.partial(ledger.is_pending, wait))
+                is_pending = functools.partial(ledger.is_pending, wait)
+                return _Inquiry(functools.partial(self._warn, describe(wait), is_pending))
         return None
 
-    def _for_torch_calls(self, now: float) -> Callable[[], object] | None:
+    def _for_torch_calls(self, now: float) -> _Inquiry | None:
         if now < self._next_look:
             return None
         # Reading the recorder during a group's first call can crash, so the program must have stood still for a tick.
@@ -86,19 +105,20 @@ class Inquiries:
             self._next_look, self._whereabouts = now + _TORCH_INTERVAL, None
         for backend in self._job.torch_calls.nccl_backends():
             if (error := _compat.nccl_error(backend)) is not None:
-                return functools.partial(explain_torch_error, self._job, "an NCCL call", error)
+                cause = Cause(PeerFailedError, f"an NCCL call has ended in {error} on rank {self._job.rank}")
+                return _Inquiry(functools.partial(explain_torch_error, self._job, "an NCCL call", error), cause)
         if not is_still:
             return None
         standing = self._standstill.measure(now)
         self._warned_of &= standing.keys()
         if any(seconds >= self._warn_after for key, seconds in standing.items() if key not in self._warned_of):
             self._warned_of = set(standing)
-            return self._warn_of_torch_call
+            return _Inquiry(self._warn_of_torch_call)
         overdue = {key for key, seconds in standing.items() if seconds >= _DEPARTURE_INTERVAL}
         overdue.update(id(wait) for wait in self._job.ledger.waits() if wait.blocked >= _DEPARTURE_INTERVAL)
         if overdue and now >= self._next_departure_check:
             self._next_departure_check = now + max(_DEPARTURE_INTERVAL, 10 * self._job.tick)
-            return functools.partial(self._look_for_departure, overdue)
+            return _Inquiry(functools.partial(self._look_for_departure, overdue))
         return None
 
     def _time_out(self, wait: Wait) -> None:
@@ -112,17 +132,19 @@ class Inquiries:
             job.fail(departure or delays.for_timeout(job.rank, call, wait.timeout, reports, job.roster))
 
     def _warn(self, call: WaitReport, is_pending: Callable[[], bool]) -> None:
-        job, found = self._job, [""]
+        job, found, key = self._job, [""], f"{call['key']}/finding"
         # An older finding may name ranks that have come since.
-        topic = f"warning-{time.time() // min(_FRESH_SECONDS, self._warn_after / 2):.0f}"
+        period = time.time() // min(_FRESH_SECONDS, self._warn_after / 2)
+        occasion = [call["number"], period]
 
         def has_found() -> bool:
-            found[0] = job.ask(lambda board: board.finding(_topic(call, topic)))
+            finding = job.ask(lambda board: board.get(key))
+            found[0] = finding[1] if finding and finding[0] == occasion else ""
             return bool(found[0])
 
-        if self._is_first_to_ask(call, topic) or not Deadline(self._patience).poll_until(has_found):
+        if self._is_first_to_ask(call, "warning", period) or not Deadline(self._patience).poll_until(has_found):
             found[0] = delays.explain(job.rank, call, full_roll_call(job), job.roster).text
-            job.ask(lambda board: board.note_finding(_topic(call, topic), found[0]))
+            job.ask(lambda board: board.put(key, [occasion, found[0]]))
         if is_pending():
             log.warning("%s has waited %g s on rank %d\n%s", blame.place(call), self._warn_after, job.rank, found[0])
 
@@ -145,7 +167,7 @@ class Inquiries:
         self._departures_seen = seen
         own = [describe(wait) for wait in job.ledger.pending() if wait.call.number]
         for call in own or [call.wait for call in job.torch_calls.read() if not call.is_finished]:
-            if not self._is_first_to_ask(call, f"departure-{seen[1]}"):
+            if not self._is_first_to_ask(call, "departure", seen[1]):
                 continue
             reports = job.ask(functools.partial(_last_reports, call["peers"], "left" if own else "is_done"))
             if cause := blame.for_departure(job.rank, call, reports, job.roster):
@@ -155,17 +177,14 @@ class Inquiries:
     def _patience(self) -> float:
         return roll_call_seconds(self._job) + 1
 
-    def _is_first_to_ask(self, call: WaitReport, topic: str) -> bool:
+    def _is_first_to_ask(self, call: WaitReport, topic: str, detail: float = 0) -> bool:
         """A roll call reads every rank's report, so of all that wait in one call only one makes it."""
         if call["number"] is None:
             return True
+        job, key, occasion = self._job, f"{call['key']}/{topic}", [call["number"], detail]
         with contextlib.suppress(TimeoutError):
-            return self._job.ask(lambda board: board.count(_topic(call, topic), add=1), Deadline(1)) == 1
+            return bool(job.ask(lambda board: board.claim(key, occasion, job.rank), Deadline(1)) == job.rank)
         return True
-
-
-def _topic(call: WaitReport, topic: str) -> str:
-    return f"inquiry/{call['key']}/{call['number']}/{topic}"
 
 
 def _last_reports(ranks: list[int], state: Literal["left", "is_done"], board: Board) -> Reports:

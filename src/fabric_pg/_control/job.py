@@ -10,14 +10,17 @@ from typing import NoReturn, TypeVar, cast
 
 from torch.distributed import ProcessGroup, Store
 
-from fabric_pg._control.board import FAILED, LEFT, Board
+from fabric_pg._control.board import FAILED, LEFT, Board, own_connection
 from fabric_pg._control.cause import Cause
+from fabric_pg._control.diagnostics import logging_errors
 from fabric_pg._control.ledger import Ledger, Report
 from fabric_pg._control.line import Line
 from fabric_pg._control.program import Program
 from fabric_pg._control.roster import Identity, Roster
 from fabric_pg._control.torch_calls import TorchCalls
 from fabric_pg._errors import AbortedError, CollectiveError, GroupClosedError, PeerFailedError
+from fabric_pg._limits import require_room, shortage_behind
+from fabric_pg._text import text_of
 from fabric_pg._threads import Deadline, Outcome, Task
 
 T = TypeVar("T")
@@ -30,6 +33,8 @@ _TICK = 0.15
 _RANKS_AT_FULL_RATE = 384
 # Of what the program has to say in a cause. The store takes no value of over 8 MB.
 _LONGEST_TEXT = 16_000
+# What the control plane needs to start.
+_OWN_SOCKETS, _OWN_THREADS = 4, 3
 
 log = logging.getLogger("fabric_pg")
 
@@ -77,10 +82,22 @@ class Job:
         self._lock = threading.RLock()
         self.line: Line | None = None
         if store is not None:
-            self.line = Line(lambda: Board.of_next_job(store, rank), self.lose_store, self.fail_with)
+            self._open_line(store)
+
+    def _open_line(self, store: Store) -> None:
+        try:
+            require_room(self.rank, sockets=_OWN_SOCKETS, threads=_OWN_THREADS)
+        except OSError as error:
+            # The peers must hear of it, and there may be no thread or socket to tell them with but the caller's.
+            raise Board.of_next_job(store, self.rank).publish(self.cause_for(error)).error() from None
+        self.line = Line(lambda: Board.of_next_job(own_connection(store), self.rank), self.lose_store, self.fail_with)
+
+    @property
+    def is_own_process(self) -> bool:
+        return os.getpid() == self._pid
 
     def require_own_process(self) -> None:
-        if os.getpid() != self._pid:
+        if not self.is_own_process:
             raise RuntimeError("A process forked from a rank, such as a DataLoader worker, cannot use its groups.")
 
     def raise_if_failed(self) -> None:
@@ -105,12 +122,13 @@ class Job:
 
     def full_report(self, answers: int) -> Report:
         report = self.ledger.report(answers)
-        report["line"] = self.program.line()
-        for call in self.torch_calls.read():
-            report["entered"][call.wait["key"]] = call.entered
-            report["history"][call.wait["key"]] = call.history
-            if not call.is_finished or self.program.is_cut_off:
-                report["waits"].append(call.wait)
+        with logging_errors("see where this rank's program is"):
+            report["line"] = self.program.line()
+            for call in self.torch_calls.read():
+                report["entered"][call.wait["key"]] = call.entered
+                report["history"][call.wait["key"]] = call.history
+                if not call.is_finished or self.program.is_cut_off:
+                    report["waits"].append(call.wait)
         return report
 
     def confirm(self) -> None:
@@ -145,7 +163,7 @@ class Job:
         """
         if self.failure is None and self.line is not None and self._abort is not None:
             first = self._publication = self.line.submit(lambda board: board.publish(cause))
-            if first.poll(patience):
+            if first.poll(patience) and first.error is None:
                 cause = first.result() or cause
         self.accept(cause)
         return self.failure or cause
@@ -160,8 +178,14 @@ class Job:
     def fail_with(self, error: BaseException) -> None:
         """Tell the peers that this rank raised."""
         if self.failure is None:
-            message = f"{self.roster.describe([self.rank])} raised {format_error(error)}"
-            self.fail(Cause(PeerFailedError, message, (self.rank,), is_interruption=not isinstance(error, Exception)))
+            self.fail(self.cause_for(error))
+
+    def cause_for(self, error: BaseException) -> Cause:
+        who = self.roster.describe([self.rank])
+        message = f"{who} raised {format_error(error)}"
+        if (shortage := shortage_behind(error)) is not None and shortage not in message:
+            message = f"{who} {shortage}\nIt raised {format_error(error)}"
+        return Cause(PeerFailedError, message, (self.rank,), is_interruption=not isinstance(error, Exception))
 
     def abort(self, reason: str) -> None:
         # A child shares the rank's sockets, and would break them behind its back.
@@ -180,7 +204,7 @@ class Job:
             abort, self.failure = self._abort, cause
             if self.line is not None:
                 self.line.submit_last(lambda board: board.beat(FAILED))
-            self._aborting = Task("abort", lambda: abort(cause))
+            self._aborting = Task("abort", lambda: abort(cause), may_run_inline=True)
         log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 
     def lose_store(self, how: str) -> None:
@@ -209,8 +233,9 @@ class Job:
 
 def format_error(error: BaseException) -> str:
     """The exception in one line, then its traceback."""
-    summary = f"{type(error).__name__}{': ' * bool(str(error))}{error}".partition("\n")[0][:_LONGEST_TEXT]
-    if isinstance(error, CollectiveError):
-        return summary
-    trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+    text, trace = text_of(error), ""
+    summary = f"{type(error).__name__}{': ' * bool(text)}{text}".partition("\n")[0][:_LONGEST_TEXT]
+    with logging_errors("format a traceback"):
+        if not isinstance(error, CollectiveError):
+            trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
     return summary + "".join(f"\n  | {line}" for line in trace.splitlines())

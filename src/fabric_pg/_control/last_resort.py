@@ -52,7 +52,7 @@ class LastResort:
 
     def _exit(self) -> NoReturn:
         # The stuck thread may hold the lock of a stream, or a pipe may be full.
-        Task("last-words", self._print).poll(_PRINT_SECONDS)
+        Task("last-words", self._print, may_run_inline=True).poll(_PRINT_SECONDS)
         os._exit(1)
 
     def _print(self) -> None:

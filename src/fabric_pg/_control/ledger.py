@@ -7,6 +7,8 @@ from typing import TypedDict
 
 from fabric_pg._transports.protocol import Call
 
+_MOST_REPORTED = 64
+
 
 @dataclass(eq=False, slots=True)
 class Wait:
@@ -117,7 +119,12 @@ class Ledger:
         return [wait for wait in self.waits() if self.is_pending(wait)]
 
     def report(self, answers: int) -> Report:
-        waits, entered = [describe(wait) for wait in self.pending()], dict(self.entered)
+        # A program can have any number of asynchronous calls pending. The oldest of each group holds up the rest.
+        pending, oldest = self.pending(), dict[str, Wait]()
+        for wait in pending:
+            oldest.setdefault(wait.key, wait)
+        pending.sort(key=lambda wait: (oldest[wait.key] is not wait, not wait.blocking))
+        waits, entered = [describe(wait) for wait in pending[:_MOST_REPORTED]], dict(self.entered)
         return Report(
             answers=answers, left=False, is_done=False, line="", last_words="", entered=entered, waits=waits, history={}
         )

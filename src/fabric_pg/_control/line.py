@@ -6,14 +6,21 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch.distributed import DistNetworkError
+
 from fabric_pg._control.board import Board
+from fabric_pg._control.diagnostics import logging_errors
+from fabric_pg._limits import shortage_behind
 from fabric_pg._threads import Outcome, Task
 
 T = TypeVar("T")
 
 
 class Line:
-    """Runs requests in order. After the store's first error it calls `on_lost`, and every result is None."""
+    """Runs requests in order. Once the store has gone it calls `on_lost`, and every result is None.
+
+    Any other exception is the outcome of its request alone.
+    """
 
     def __init__(
         self, connect: Callable[[], Board], on_lost: Callable[[str], None], on_own_error: Callable[[Exception], None]
@@ -58,7 +65,8 @@ class Line:
         due = 0.0
         while True:
             if self._routine is not None and time.monotonic() >= due:
-                self._run(self._routine[0])
+                with logging_errors("look into the job's store"):
+                    self._run(self._routine[0])
                 due = time.monotonic() + self._routine[1]
             try:
                 outcome = self._requests.get(timeout=self._routine and max(due - time.monotonic(), 0))
@@ -70,15 +78,38 @@ class Line:
             outcome.run()
 
     def _run(self, request: Callable[[Board], T]) -> T | None:
+        if self._connect is not None:
+            self._open()
+        if (board := self._board) is None or self._has_hung_up:
+            return None
         try:
-            if self._connect is not None:
-                connect, self._connect = self._connect, None
-                self._board = connect()
-            board = self._board
-            return None if board is None or self._has_hung_up else request(board)
+            return request(board)
         except (RuntimeError, OSError) as error:
-            self._board = None
-            self._on_lost(str(error).partition("\n")[0])
-        except Exception as error:
-            self._on_own_error(error)
+            if not isinstance(error, DistNetworkError) and _answers(board):
+                raise
+            self._lose(error)
         return None
+
+    def _open(self) -> None:
+        connect, self._connect = self._connect, None
+        assert connect is not None
+        try:
+            self._board = connect()
+        except Exception as error:
+            if isinstance(error, RuntimeError | OSError) and shortage_behind(error) is None:
+                self._lose(error)
+            else:
+                self._on_own_error(error)
+
+    def _lose(self, error: Exception) -> None:
+        self._board = None
+        self._on_lost(str(error).partition("\n")[0])
+
+
+def _answers(board: Board) -> bool:
+    """Stores raise plain errors too, so only asking once more tells whose an error was."""
+    try:
+        board.alarms()
+    except (RuntimeError, OSError):
+        return False
+    return True

@@ -5,9 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from fabric_pg._control.diagnostics import logging_errors
 from fabric_pg._control.inquiry import Inquiries
 from fabric_pg._control.job import Job
-from fabric_pg._control.pulse import Pulse
+from fabric_pg._control.pulse import Errand, Pulse
 from fabric_pg._threads import Task
 
 _WAKE_SECONDS = 0.15
@@ -27,7 +28,12 @@ def longest_harmless_pause(heartbeat_timeout: float | None) -> float:
 
 class Monitor:
     def __init__(
-        self, job: Job, heartbeat_timeout: float | None, warn_after: float | None, duties: Sequence[Duty] = ()
+        self,
+        job: Job,
+        heartbeat_timeout: float | None,
+        warn_after: float | None,
+        duties: Sequence[Duty] = (),
+        errands: Sequence[Errand] = (),
     ) -> None:
         assert job.line is not None
         self._job = job
@@ -35,7 +41,7 @@ class Monitor:
         self._longest_pause = longest_harmless_pause(heartbeat_timeout)
         # Seconds for which this process has been running. A job that was suspended has missed no deadline.
         self._awake = 0.0
-        self.pulse = Pulse(job, heartbeat_timeout, lambda: self._awake)
+        self.pulse = Pulse(job, heartbeat_timeout, lambda: self._awake, errands)
         self._inquiries = Inquiries(job, warn_after)
         self._stopped = threading.Event()
         self._ticked_at = time.monotonic()
@@ -61,18 +67,17 @@ class Monitor:
             if is_stopped:
                 return
             elapsed, self._ticked_at = min(pause, _LONGEST_TICK), now
-            try:
-                self._tick(now, elapsed)
-            except BaseException as error:
-                # Without a monitor no deadline would ever pass.
-                self._job.fail_with(error)
+            self._tick(now, elapsed)
 
     def _tick(self, now: float, elapsed: float) -> None:
         self._awake += elapsed
         if self._job.failure is None:
-            for wait in self._job.ledger.waits():
-                wait.advance(max(min(elapsed, now - wait.started), 0))
-            self._inquiries.consider(self._awake)
-            self.pulse.check_store()
+            with logging_errors("look at the pending calls"):
+                for wait in self._job.ledger.waits():
+                    wait.advance(max(min(elapsed, now - wait.started), 0))
+                self._inquiries.consider(self._awake)
+            with logging_errors("check that the store answers"):
+                self.pulse.check_store()
         for duty in self._duties:
-            duty(self._awake)
+            with logging_errors("watch the signals and the main thread"):
+                duty(self._awake)

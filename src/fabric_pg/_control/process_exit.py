@@ -35,12 +35,16 @@ class ExitHook:
         self._pid = os.getpid()
         self._previous = sys.excepthook
         sys.excepthook = self
-        # Hooks run last in, first out, so this runs before Lightning's, which has no deadline.
         atexit.register(self._run)
         # Forked workers skip `atexit`.
         self._finalizer = None
         if multiprocessing.parent_process() is not None:
             self._finalizer = multiprocessing.util.Finalize(None, self._run, exitpriority=0)
+
+    def go_first(self) -> None:
+        """Run ahead of the exit hooks that have been registered since."""
+        atexit.unregister(self._run)
+        atexit.register(self._run)
 
     def cancel(self) -> None:
         self._on_exit = None

@@ -1,7 +1,7 @@
 """What a rank does in the store at every tick: notice failures, answer roll calls, beat, and listen."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fabric_pg._control import blame
 from fabric_pg._control.board import FAILED, LEFT, Board
@@ -11,6 +11,9 @@ from fabric_pg._control.job import Job
 _TICKS_PER_BEAT = 5
 _BEATS_PER_TIMEOUT = 10
 
+# Runs on the store's thread after an alarm. It returns whether to run at the next tick too.
+Errand = Callable[[Board], bool]
+
 
 class Pulse:
     """Each rank watches the heartbeat of the next, and the processes of the ranks on its own host.
@@ -18,7 +21,11 @@ class Pulse:
     `visit` runs on the store's thread, and may block.
     """
 
-    def __init__(self, job: Job, heartbeat_timeout: float | None, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, job: Job, heartbeat_timeout: float | None, clock: Callable[[], float], errands: Sequence[Errand]
+    ) -> None:
+        self._errands = errands
+        self._due: Sequence[Errand] = ()
         self._job = job
         self._timeout = heartbeat_timeout
         self._clock = clock
@@ -53,21 +60,25 @@ class Pulse:
         job = self._job
         if job.failure is not None:
             return
-        if (alarms := board.alarms()) != self._alarms:
+        alarms, visit = board.alarms(), self._visits
+        self._visits, self._visited_at = visit + 1, self._clock()
+        is_beat = visit % round(self._beat_interval / self.interval) == 0
+        if is_beat:
+            board.beat(visit)
+        if alarms != self._alarms:
             if job.look_for_failure(board):
                 return
+            self._due = self._errands
             self._answer(board, alarms)
-        if self._visits % round(self._beat_interval / self.interval) == 0:
-            board.beat(self._visits)
+        self._due = [errand for errand in self._due if errand(board)]
+        if is_beat:
             self._end_hopeless_waits(board)
             if cause := job.find_dead_neighbours(board) or self._listen_to_successor(board):
                 job.accept(board.publish(cause))
-        self._visits += 1
-        self._visited_at = self._clock()
 
     def _answer(self, board: Board, alarms: int) -> None:
-        board.report(self._job.ledger.report(alarms))
         self._alarms = alarms
+        board.report(self._job.ledger.report(alarms))
         if (inquiries := board.inquiries()) != self._inquiries:
             board.report(self._job.full_report(inquiries), is_full=True)
             self._inquiries = inquiries

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from fabric_pg._control.cause import name_ranks
+from fabric_pg._control.diagnostics import log_once
 
 
 class Identity(NamedTuple):
@@ -81,6 +82,10 @@ class Roster:
             return True
         except (psutil.AccessDenied, OSError):
             # This process may be out of descriptors for a moment.
+            return False
+        except Exception as error:
+            # The heartbeat still tells.
+            log_once("look at the process of another rank", error)
             return False
 
     def describe(self, ranks: Iterable[int]) -> str:

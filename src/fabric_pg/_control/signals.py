@@ -8,9 +8,12 @@ import signal
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
+
+# The signals that have ever had a handler of ours.
+_HANDLED: set[int] = set()
 
 
 class Handler:
@@ -18,6 +21,7 @@ class Handler:
 
     def __init__(self, signum: int, action: Callable[[], None]) -> None:
         _forget_after_fork()
+        _HANDLED.add(signum)
         self._signum = signum
         self._action: Callable[[], None] | None = action
         self._previous: Any = signal.getsignal(signum)
@@ -131,15 +135,34 @@ class Arrivals:
 ARRIVALS = Arrivals()
 
 
+class _Fork(threading.local):
+    """Holds signals back from a forked child until it has its own handlers and wake-up descriptor.
+
+    Before that, one that is sent to the child would reach its parent's monitor, and Python would drop it.
+    """
+
+    _mask: Iterable[int] = ()
+
+    def begin(self) -> None:
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, *_HANDLED})
+
+    def end(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def end_in_child(self) -> None:
+        try:
+            ARRIVALS.forget()
+            for signum in _HANDLED:
+                _unwind(signum, lambda _: True)
+        finally:
+            self.end()
+
+
 @functools.cache
 def _forget_after_fork() -> None:
-    def forget() -> None:
-        ARRIVALS.forget()
-        for signum in signal.valid_signals():
-            _unwind(signum, lambda _: True)
-
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=forget)
+        fork = _Fork()
+        os.register_at_fork(before=fork.begin, after_in_parent=fork.end, after_in_child=fork.end_in_child)
 
 
 def set_native_handler(signum: int, handler: int | None) -> int | None:

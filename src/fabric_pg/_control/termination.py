@@ -51,7 +51,7 @@ class Termination:
     def _begin(self) -> None:
         # Otherwise the signal is for a handler that was installed after ours.
         if self._handler.is_current and self._ending is None:
-            self._ending = Task("termination", self._end)
+            self._ending = Task("termination", self._end, may_run_inline=True)
 
     def _end(self) -> None:
         job = self._job

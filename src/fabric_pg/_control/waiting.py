@@ -12,6 +12,7 @@ from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE, Job
 from fabric_pg._control.ledger import Report, Wait
 from fabric_pg._errors import CollectiveError, MismatchError
+from fabric_pg._limits import shortage_behind
 from fabric_pg._threads import Deadline
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer
 
@@ -38,6 +39,9 @@ class failing_the_job:
         if error is None or isinstance(error, CollectiveError):
             return
         job, wait, members = self._job, self._wait, self._members
+        if shortage_behind(error) is not None:
+            job.fail_with(error)
+            job.raise_if_failed()
         if isinstance(error, BrokenConnectionError):
             explain_broken_connection(job, wait, str(error))
         if isinstance(error, DisagreementError):
@@ -131,3 +135,4 @@ def confirm_skip(job: Job, group: str, key: str, members: tuple[int, ...], numbe
     with failing_the_job(job, wait):
         meet(job, wait, None, look_around)
     job.ledger.end(wait)
+    job.ledger.forget_group(wait.key)

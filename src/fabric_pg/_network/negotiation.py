@@ -15,9 +15,9 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, meet
 from fabric_pg._errors import CollectiveError
+from fabric_pg._limits import require_descriptors
 from fabric_pg._network import pairs, trial
 from fabric_pg._network.agreement import Fault, Offers
-from fabric_pg._network.descriptors import require_descriptors
 from fabric_pg._network.offers import Binding, Offer, make_offer
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._network.routes import Sighting, find_route, route_by_name

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fabric_pg import _compat
+from fabric_pg import _compat, _limits
 from fabric_pg._compat import GlooDevice
 from fabric_pg._network import interfaces, transports
 from fabric_pg._network.interfaces import Interface, Pattern, family_of
@@ -33,6 +33,11 @@ class Binding:
     transport: str
     endpoints: tuple[Endpoint, ...]
     is_lazy: bool = False
+
+    def require_room(self, rank: int, members: int) -> None:
+        """For one more backend. Each of its devices has two workers, and may need a thread of its own."""
+        devices = len(self.endpoints)
+        _limits.require_room(rank, 0 if self.is_lazy else members * devices, 3 * devices + 1)
 
     def open_devices(self) -> list[GlooDevice]:
         """By address: given an interface, Gloo takes its first address, of whatever family."""

@@ -47,7 +47,7 @@ def _as_interface(value: Any) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):
-        raise TypeError(f"`interface` must be a name such as 'eth0', a list of names or a pattern, not {value!r}.")
+        raise TypeError(f"`interface` must be a name such as 'eth0', a list of names or a pattern, not {value!r:.200}.")
     if not Pattern.parse(value).names:
         raise ValueError("`interface` names nothing. Leave it out for the default.")
     return value

@@ -66,7 +66,7 @@ def find_route(own: Sighting, sightings: Iterable[Sighting]) -> Route:
 
 def warn_if_unknown(main_address: str) -> None:
     """No error: a scheduler may publish the name only once the main host is up."""
-    lookup = Task("dns", lambda: interfaces.resolve(main_address))
+    lookup = Task("dns", lambda: interfaces.resolve(main_address), may_run_inline=True)
     if lookup.poll(1) and not lookup.result():
         log.warning("The main address %r does not resolve. torch keeps trying until its timeout.", main_address)
 

@@ -3,68 +3,16 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import inference_mode, is_transformed, mark_written
+from fabric_pg._compat import inference_mode, is_zero_tensor, mark_written
+from fabric_pg._ops.overlap import reach_into_each_other
 from fabric_pg._transports.pieces import as_bytes
 
 T = TypeVar("T")
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """The quick test for what most tensors are. `require_input` takes some others too."""
-    is_exotic = tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_transformed(tensor)
-    return tensor.layout is torch.strided and not is_exotic
-
-
-def require_input(argument: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(
-            f"`{argument}` must be a tensor, not {type(tensor).__name__}. "
-            "Make one tensor of it, or use `sum`, `mean`, `collect` or `share`."
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(f"`{argument}` must be a dense tensor. Convert it with `to_dense()` or `dequantize()`.")
-    if is_transformed(tensor):
-        raise TypeError(f"`{argument}` is inside `vmap` or another `torch.func` transform. Make the call outside it.")
-    if tensor.is_meta:
-        raise ValueError(f"`{argument}` is on the meta device and has no data. Materialise it first.")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"`{argument}` is a {type(tensor).__name__}, which has no plain data of its own. "
-            "Pass the tensor inside, such as `to_local()` of a DTensor."
-        )
-
-
-def require_output(argument: str, tensor: Any) -> None:
-    require_input(argument, tensor)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"`{argument}` requires grad, and this call would overwrite it without recording a gradient. "
-            "`sum`, `mean`, `cat`, `stack` and `share` do record one. Or pass `tensor.detach().clone()`, or call "
-            "under `torch.no_grad()`."
-        )
-    if not tensor.is_contiguous() and _overlaps_itself(tensor):
-        raise ValueError(
-            f"`{argument}` has elements that share memory, as after `expand()`, so it cannot hold a result. "
-            "Pass `tensor.clone()`."
-        )
-
-
-def require_each(check: Callable[[str, Any], None], argument: str, tensors: Sequence[Any]) -> None:
-    for index, tensor in enumerate(tensors):
-        check(f"{argument}[{index}]", tensor)
-
-
-def require_alike(argument: str, tensor: Tensor, model_argument: str, model: Tensor) -> None:
-    if spec(tensor) != spec(model):
-        raise ValueError(
-            f"`{argument}` is {spec(tensor)}, but `{model_argument}` is {spec(model)}. "
-            "Give them the same dtype and shape."
-        )
 
 
 def spec(tensor: Tensor) -> str:
@@ -84,12 +32,12 @@ def specs(tensors: Iterable[Tensor]) -> str:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its memory holds its values as they are, in order."""
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def flat(tensor: Tensor) -> Tensor:
     """The values in one row. Shares the tensor's memory where it can."""
-    dense = tensor if is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
+    dense = tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
     # Not `view`: a tensor of one element is contiguous whatever its stride.
     return dense.as_strided((dense.numel(),), (1,))
 
@@ -111,8 +59,7 @@ class Staging:
 
     def is_written(self, buffer: Tensor) -> bool:
         """Whether writing an output could change it."""
-        storage = buffer.untyped_storage().data_ptr()
-        return any(output.untyped_storage().data_ptr() == storage for output in self._outputs)
+        return any(reach_into_each_other(buffer, output) for output in self._outputs)
 
     def to_send(self, tensor: Tensor) -> Tensor:
         buffer = as_bytes(self.values(tensor))
@@ -148,7 +95,3 @@ class Finish(Generic[T]):
                     tensor.copy_(values.view(tensor.shape))
         mark_written(self.outputs)
         return self.result
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

@@ -1,7 +1,6 @@
 """An open group on this rank: the one door through which its calls go."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +11,8 @@ from torch.distributed import ProcessGroup
 from fabric_pg._arguments import Duration, as_seconds
 from fabric_pg._compat import CPU
 from fabric_pg._control.job import Job
-from fabric_pg._errors import GroupClosedError, NotAMemberError
+from fabric_pg._errors import GroupClosedError, GroupError, NotAMemberError
+from fabric_pg._ops.atomicity import all_or_nothing, begin_exchange, nested_call_error
 from fabric_pg._ops.gpu_calls import GpuCalls
 from fabric_pg._ops.host_calls import HostCalls
 from fabric_pg._ops.members import Members
@@ -64,26 +64,31 @@ class Channel:
         return "shm" if self.transport_name == "shm" and self.members.size > 1 else "gloo"
 
     def hand_out_process_group(self) -> ProcessGroup:
-        self._require_usable()
+        self.require_usable()
         assert self.process_group is not None
         return self.process_group.hand_out()
 
-    def run(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> T:
-        """Validate a call, make it, and wait for it."""
-        return self._see_through(*self._admit(prepare, timeout, is_message), host_waits=timeout is not None)
+    @all_or_nothing(lambda channel: channel)
+    def run(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> T:
+        """A whole operation of one exchange. The methods that follow are for use inside `all_or_nothing`."""
+        return self.exchange(prepare, timeout)
 
-    def run_and_remember(
-        self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None, is_message: bool
+    def exchange(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> T:
+        """Validate a call, make it, and wait for it."""
+        return self._see_through(*self._admit(prepare, timeout), host_waits=timeout is not None)
+
+    def exchange_and_remember(
+        self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None
     ) -> T:
-        plan, seconds = self._admit(lambda: planner(self, *arguments), timeout, is_message)
+        plan, seconds = self._admit(lambda: planner(self, *arguments), timeout)
         result = self._see_through(plan, seconds, host_waits=timeout is not None)
         if self.repeats is not None and plan.device == CPU:
             self.repeats.record(planner, arguments, timeout, plan, seconds)
         return result
 
-    def start(self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool = False) -> Work[T]:
+    def start(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> Work[T]:
         """Validate a call and start it."""
-        plan, seconds = self._admit(prepare, timeout, is_message)
+        plan, seconds = self._admit(prepare, timeout)
         assert self.host is not None
         with Waiting(self.job, self.tally, self.members.name, plan.call.op):
             if self.gpu is not None and plan.device != CPU:
@@ -93,16 +98,13 @@ class Channel:
         work._tally = self.tally
         return work
 
-    @contextlib.contextmanager
-    def validating(self) -> Iterator[None]:
-        """For the checks of an operation that makes its plans later. An error uses up a call number, as in `run`."""
-        self._require_usable()
-        assert self.host is not None
-        try:
-            yield
-        except BaseException:
+    def skip_call(self) -> None:
+        if self.host is not None:
             self.host.skip_number()
-            raise
+
+    def fail_with(self, error: BaseException) -> None:
+        if self.host is not None and not isinstance(error, GroupError) and self.job.is_own_process:
+            self.job.fail_with(error)
 
     def stop_calls(self) -> None:
         self.is_closed = True
@@ -121,29 +123,24 @@ class Channel:
                 return self.gpu.start(plan, seconds, async_op=False, host_waits=host_waits).wait()
             return self.host.run(plan, seconds)
 
-    def _admit(
-        self, prepare: Callable[[], Plan[T]], timeout: Duration | None, is_message: bool
-    ) -> tuple[Plan[T], float]:
-        self._require_usable()
+    def _admit(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> tuple[Plan[T], float]:
+        self.require_usable()
         assert self.host is not None
-        try:
-            seconds = self.timeout if timeout is None else as_seconds("timeout", timeout)
-            plan = prepare()
-            if self.why_not_on_cpu and plan.device == CPU:
-                raise RuntimeError(self.why_not_on_cpu)
-        except BaseException:
-            # A rank that catches this and goes on must not be paired with its peers' earlier call.
-            if not is_message:
-                self.host.skip_number()
-            raise
+        seconds = self.timeout if timeout is None else as_seconds("timeout", timeout)
+        if self.repeats is not None and self.repeats.is_interrupted:
+            raise nested_call_error()
+        plan = prepare()
+        if self.why_not_on_cpu and plan.device == CPU:
+            raise RuntimeError(self.why_not_on_cpu)
         plan.call.source = plan.call.source or calling_line()
         self.tally.calls += 1
         self.tally.bytes += plan.request.nbytes
-        if not is_message:
+        begin_exchange()
+        if not plan.request.is_message:
             self.host.confirm_skips(seconds)
         return plan, seconds
 
-    def _require_usable(self) -> None:
+    def require_usable(self) -> None:
         if self.job.failure is not None:
             self.job.is_reported = True
             raise self.job.failure.error()
@@ -152,7 +149,7 @@ class Channel:
         if self.process_group is None:
             raise NotAMemberError(
                 f"Rank {self.job.rank} is not a member of group {self.members.name!r}, whose ranks are "
-                f"{list(self.members.ranks)}. Put the call under `if group.is_member:`."
+                f"{self.members.listing}. Put the call under `if group.is_member:`."
             )
         if self.is_adopted:
             self.process_group.get()

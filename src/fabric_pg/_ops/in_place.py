@@ -11,21 +11,12 @@ from torch import Tensor
 
 from fabric_pg._arguments import as_integer
 from fabric_pg._compat import CPU, inference_mode
-from fabric_pg._ops.buffers import (
-    Finish,
-    Staging,
-    is_dense,
-    require_alike,
-    require_each,
-    require_input,
-    require_output,
-    spec,
-    specs,
-)
+from fabric_pg._ops.buffers import Finish, Staging, is_dense, spec, specs
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.overlap import any_overlap
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, nccl_can_reduce, require_reducible
+from fabric_pg._ops.validation import require_alike, require_each, require_input, require_output
 from fabric_pg._transports.nccl import StreamFence
 from fabric_pg._transports.pieces import as_bytes
 from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
@@ -43,8 +34,8 @@ def plain_barrier(channel: Channel) -> Plan[None]:
     return Plan(Call("barrier"), Request("barrier"), Finish(None))
 
 
-def long_barrier(op: str) -> Plan[None]:
-    return Plan(Call(op), Request("barrier"), lambda: None, is_quiet=True)
+def named_barrier(op: str, is_quiet: bool = False) -> Plan[None]:
+    return Plan(Call(op), Request("barrier"), lambda: None, is_quiet=is_quiet)
 
 
 def vote(channel: Channel, op: str, flag: bool) -> Plan[bool]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fabric_pg._arguments import as_integer
+from fabric_pg._text import clip
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Members:
     def size(self) -> int:
         return len(self.ranks)
 
+    @property
+    def listing(self) -> str:
+        return clip(str(list(self.ranks)))
+
     def locate(self, argument: str, global_rank: Any, group_rank: Any) -> int | None:
         """The index that `src` or `group_src` stands for, or None if both are left out."""
         if global_rank is not None and group_rank is not None:
@@ -39,7 +44,7 @@ class Members:
         rank = as_integer(argument, global_rank)
         if rank not in self.ranks:
             raise ValueError(
-                f"`{argument}` is {rank}, which is not in group {self.name!r} of ranks {list(self.ranks)}. "
+                f"`{argument}` is {rank}, which is not in group {self.name!r} of ranks {self.listing}. "
                 f"`{argument}` is a global rank; `group_{argument}` counts within the group."
             )
         return self.ranks.index(rank)

@@ -1,7 +1,8 @@
 """Plans for the operations on Python objects."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from fabric_pg._ops import parcels
 from fabric_pg._ops.members import Members
@@ -9,17 +10,18 @@ from fabric_pg._ops.pickling import Bytes, dump, load, own_gpu
 from fabric_pg._ops.plan import Plan
 from fabric_pg._transports.protocol import Call, Kind
 
-T = TypeVar("T")
+# Gives the call's result. It runs the user's code, and so is no part of the exchange.
+Unpickle = Callable[[], list[Any]]
 
 
-def all_gather(members: Members, call: Call, obj: Any, object_list: list[Any]) -> Plan[list[Any]]:
+def all_gather(members: Members, call: Call, obj: Any, object_list: list[Any]) -> Plan[Unpickle]:
     members.require_one_each("object_list", object_list, mutable=True)
     everyone = range(members.size)
     gives = dict.fromkeys(everyone, dump("obj", obj))
     return _exchange(members, call, "all_gather", gives, everyone, 0, lambda objects: _fill(object_list, objects))
 
 
-def broadcast(members: Members, object_list: list[Any], src: Any, group_src: Any) -> Plan[list[Any]]:
+def broadcast(members: Members, object_list: list[Any], src: Any, group_src: Any) -> Plan[Unpickle]:
     root = members.root("src", src, group_src)
     _require_list("object_list", object_list)
     call = Call("broadcast_object_list", (f"{len(object_list)} objects", f"src={members.ranks[root]}"))
@@ -29,7 +31,7 @@ def broadcast(members: Members, object_list: list[Any], src: Any, group_src: Any
     return _exchange(members, call, "broadcast", {}, [root], root, lambda objects: _fill(object_list, objects[0]))
 
 
-def gather(members: Members, obj: Any, gather_list: Any, dst: Any, group_dst: Any) -> Plan[list[Any]]:
+def gather(members: Members, obj: Any, gather_list: Any, dst: Any, group_dst: Any) -> Plan[Unpickle]:
     root = members.root("dst", dst, group_dst)
     call = Call("gather_object", (f"dst={members.ranks[root]}",))
     gives = {root: dump("obj", obj)}
@@ -40,7 +42,7 @@ def gather(members: Members, obj: Any, gather_list: Any, dst: Any, group_dst: An
     return _exchange(members, call, "gather", gives, everyone, root, lambda objects: _fill(gather_list, objects))
 
 
-def scatter(members: Members, output_list: list[Any], inputs: Any, src: Any, group_src: Any) -> Plan[list[Any]]:
+def scatter(members: Members, output_list: list[Any], inputs: Any, src: Any, group_src: Any) -> Plan[Unpickle]:
     root = members.root("src", src, group_src)
     _require_list("scatter_object_output_list", output_list)
     if not output_list:
@@ -60,13 +62,15 @@ def _exchange(
     gives: Mapping[int, Bytes],
     senders: Sequence[int],
     root: int,
-    finish: Callable[[list[Any]], T],
-) -> Plan[T]:
+    finish: Callable[[list[Any]], list[Any]],
+) -> Plan[Unpickle]:
     """`finish` gets the object of each sender."""
     gpu = own_gpu()
-    return parcels.exchange(
-        members, call, kind, gives, senders, lambda each: finish([load(it, gpu) for it in each]), root
-    )
+
+    def unpickle(pickles: list[Bytes]) -> list[Any]:
+        return finish([load(it, gpu) for it in pickles])
+
+    return parcels.exchange(members, call, kind, gives, senders, lambda each: functools.partial(unpickle, each), root)
 
 
 def _fill(target: list[Any], objects: list[Any]) -> list[Any]:

@@ -32,11 +32,39 @@ def any_overlap(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _end(tensor: Tensor) -> int:
+def overlaps_itself(tensor: Tensor) -> bool:
+    """As after `expand` or `unfold`."""
     if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
+        return False
+    reach = 0
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return stride == 0 or _count_places(tensor) < tensor.numel()
+        reach += (length - 1) * stride
+    return False
+
+
+def reach_into_each_other(first: Tensor, second: Tensor) -> bool:
+    """By address: `from_numpy` and `frombuffer` give the same memory a new storage each time."""
+    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size()
+
+
+def _end(tensor: Tensor) -> int:
+    return tensor.data_ptr() + extent(tensor)
+
+
+def _count_places(tensor: Tensor) -> int:
+    taken = torch.zeros(extent(tensor) // tensor.element_size(), dtype=torch.bool, device="cpu")
+    taken.as_strided(tensor.shape, tensor.stride()).fill_(True)
+    return int(taken.count_nonzero())
 
 
 def _layout(tensor: Tensor, origin: int) -> _Layout:

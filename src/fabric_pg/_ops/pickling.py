@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric_pg._ops.buffers import flat, is_dense, is_plain
+from fabric_pg._compat import has_tangent
+from fabric_pg._ops.buffers import flat, is_dense
+from fabric_pg._ops.validation import is_bare, require_storage, require_untraced
 
 Bytes = bytes | bytearray | memoryview
+
+# All that torch can address.
+_GPUS = [f"cuda:{index}" for index in range(128)]
 
 
 class Pickler(pickle.Pickler):
@@ -21,6 +26,7 @@ class Pickler(pickle.Pickler):
         buffer = io.BytesIO()
         super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
         self.needing_gradients: list[Tensor] = []
+        self.has_tangents = False
         try:
             self.dump(obj)
         except Exception as error:
@@ -32,10 +38,14 @@ class Pickler(pickle.Pickler):
         if not isinstance(obj, Tensor | torch.UntypedStorage):
             return NotImplemented
         if isinstance(obj, Tensor):
+            require_untraced("obj")
+            if is_bare(obj):
+                require_storage("tensor", obj)
             self.needing_gradients += [obj] * obj.requires_grad
+            self.has_tangents |= has_tangent(obj)
             if type(obj) is torch.nn.Parameter:
                 return NotImplemented
-            if type(obj) is Tensor and is_plain(obj) and not vars(obj):
+            if type(obj) is Tensor and is_bare(obj) and not vars(obj):
                 values = obj if obj.is_cpu and is_dense(obj) else flat(obj.detach().cpu())
                 data = bytearray((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
                 return _tensor, (data, str(obj.dtype)[6:], tuple(obj.shape), obj.is_cuda, obj.requires_grad)
@@ -78,7 +88,6 @@ def _tensor(
 
 
 def _saved(data: bytes, gpu: int | None) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        return storage.cuda(gpu) if location.startswith("cuda") and gpu is not None else storage
-
-    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+    # Not a function, with which torch refuses to load subclasses such as DTensor.
+    places = dict.fromkeys(_GPUS, "cpu" if gpu is None else f"cuda:{gpu}")
+    return torch.load(io.BytesIO(data), map_location=places, weights_only=False)

@@ -1,5 +1,6 @@
 """An operation that is ready to run."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -16,7 +17,12 @@ from fabric_pg._transports.protocol import Call, Request, Transfer
 T = TypeVar("T")
 
 # What stands between the user's line and a call.
-_GO_BETWEENS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, torchmetrics.__path__[0] + os.sep, DYNAMO_FOLDER)
+_GO_BETWEENS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    torchmetrics.__path__[0] + os.sep,
+    DYNAMO_FOLDER,
+    contextlib.__file__,
+)
 
 
 @dataclass(slots=True)

@@ -41,7 +41,6 @@ def as_reduction(op: Any) -> str:
     raise ValueError(f"`op` is {op!r}, which is not a known reduction. Use {known}, or the same as a `ReduceOp`.")
 
 
-@functools.cache
 def require_reducible(argument: str, dtype: torch.dtype, op: str) -> None:
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if is_integer and op == "mean":

@@ -4,6 +4,7 @@ Over shared memory that would take twenty times as long as a small exchange. Onl
 on the caller's own memory, is remembered.
 """
 
+import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -16,6 +17,7 @@ from fabric_pg import _compat
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import await_transfer, failing_the_job
+from fabric_pg._ops.atomicity import all_or_nothing, begin_exchange
 from fabric_pg._ops.buffers import Finish
 from fabric_pg._ops.members import Members
 from fabric_pg._ops.plan import Plan, calling_line
@@ -54,8 +56,8 @@ class Repeats:
         self._tally = tally
         self._transport = transport
         self._records: dict[Hashable, _Record] = {}
-        # The tensors are there to outlive the transfer.
-        self._unfinished: list[tuple[_Record, int, Any, tuple[Tensor, ...]]] = []
+        # The tensors are there to outlive the transfer. The last is the calling thread.
+        self._unfinished: list[tuple[_Record, int, Any, tuple[Tensor, ...], int]] = []
         self._repeater = native.Repeater(
             transport.link,
             _TYPES,
@@ -100,9 +102,16 @@ class Repeats:
             seconds,
         )
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether this thread is between `run` and `finish`, which is where signals that came meanwhile are handled."""
+        return any(thread == threading.get_ident() for *_, thread in list(self._unfinished))
+
+    @all_or_nothing(lambda repeats: None)
     def finish(self) -> Any:
         """Wait for a call that is slow or has gone wrong, as for any other. On its thread, to find its source line."""
-        job, members, (record, number, result, _) = self._job, self._members, self._unfinished[0]
+        begin_exchange()
+        job, members, (record, number, result, _tensors, _) = self._job, self._members, self._unfinished[0]
         call = replace(record.call, number=number, source=calling_line())
         wait = Wait(members.name, self._key, call, members.ranks, record.seconds)
         try:
@@ -115,6 +124,5 @@ class Repeats:
         return result
 
     def note_interruption(self, error: BaseException) -> None:
-        """Ctrl+C can come between `run` and `finish`, and leave a call halfway."""
-        if self._unfinished:
-            self._job.fail_with(error)
+        """For any exception around `run` or in `finish`. How far the call had come is not known."""
+        self._job.fail_with(error)

@@ -54,14 +54,13 @@ static size_t size_at(PyObject *tuple, size_t index) {
     return item ? PyLong_AsSize_t(item) : 0;
 }
 
-/* What a signature cannot say: whether each tensor has memory, and none lies where another is written. */
+/* What a signature cannot say: that no tensor lies where another is written. */
 static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *written) {
     const size_t count = signature->count;
     uintptr_t starts[MOST_BUFFERS], ends[MOST_BUFFERS];
     for (size_t index = 0; index < count; index++) {
         starts[index] = (uintptr_t)signature->addresses[index];
         ends[index] = starts[index] + size_at(lengths, index);
-        if (!starts[index] && ends[index]) return false;
     }
     for (Py_ssize_t place = 0; place < PyTuple_Size(written); place++) {
         const size_t output = size_at(written, (size_t)place);
@@ -111,7 +110,8 @@ static PyObject *repeat(Repeater *self, const Signature *signature, PyObject *re
     const Status status = link_poll(link, start + UNSEEN_NANOSECONDS);
     self->calls++, self->bytes += bytes, self->nanoseconds += now() - start;
     if (status != DONE) {
-        PyObject *rest = Py_BuildValue("OOON", record, number, result, signature_tensors(signature));
+        PyObject *rest = Py_BuildValue("OOONk", record, number, result, signature_tensors(signature),
+                                       PyThread_get_thread_ident());
         result = rest && PyList_Append(self->unfinished, rest) == 0 ? Py_Ellipsis : NULL;
         Py_XDECREF(rest);
     }

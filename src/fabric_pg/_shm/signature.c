@@ -1,12 +1,12 @@
 #include "signature.h"
 
-static const char *const FIELDS[] = {"is_cpu", "requires_grad", "dtype", "shape"};
-static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr", "storage_offset"};
+static const char *const FIELDS[] = {"is_cpu", "requires_grad", "dtype", "shape", "nbytes", "itemsize"};
+static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr", "storage_offset", "untyped_storage"};
 
 bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
     vocabulary->types = Py_NewRef(types);
     PyObject *tensor = vocabulary->tensor_type = PyTuple_GetItem(types, 0);
-    if (tensor == NULL) return false;
+    if (tensor == NULL || (vocabulary->nbytes = PyUnicode_InternFromString("nbytes")) == NULL) return false;
     for (int index = 0; index < METHOD_COUNT; index++)
         if ((vocabulary->methods[index] = PyObject_GetAttrString(tensor, METHODS[index])) == NULL) return false;
     for (int index = 0; index < FIELD_COUNT; index++) {
@@ -22,6 +22,7 @@ bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
 
 void vocabulary_clear(Vocabulary *vocabulary) {
     Py_CLEAR(vocabulary->types);
+    Py_CLEAR(vocabulary->nbytes);
     for (int index = 0; index < METHOD_COUNT; index++) Py_CLEAR(vocabulary->methods[index]);
     for (int index = 0; index < FIELD_COUNT; index++) Py_CLEAR(vocabulary->fields[index]);
 }
@@ -58,12 +59,25 @@ static bool add(Reader *reader, PyObject *part) {
     return true;
 }
 
-/* A view of a storage that was freed, as FSDP frees them, has its offset for an address. Few real ones are that low. */
-static bool starts_its_storage(const Vocabulary *vocabulary, PyObject *tensor) {
-    PyObject *offset = ask(vocabulary, tensor, STORAGE_OFFSET);
-    const bool is_zero = offset && PyObject_Not(offset) == 1;
-    Py_XDECREF(offset);
-    return is_zero;
+/* Takes the reference. */
+static bool read_size(PyObject *number, size_t *size) {
+    if (number == NULL) return false;
+    *size = PyLong_AsSize_t(number);
+    Py_DECREF(number);
+    return *size != (size_t)-1;
+}
+
+/* A storage can be freed or shrunk under its tensors, as FSDP does. That of autograd's zeros has no address. */
+static bool has_its_memory(const Vocabulary *words, PyObject *tensor, uintptr_t address) {
+    size_t length, offset, item_size = 0, available;
+    if (!read_size(field(words, tensor, NBYTES), &length) || !read_size(ask(words, tensor, STORAGE_OFFSET), &offset))
+        return false;
+    if (length == 0) return true;
+    if (offset && !read_size(field(words, tensor, ITEMSIZE), &item_size)) return false;
+    PyObject *storage = ask(words, tensor, UNTYPED_STORAGE);
+    const bool is_read = storage && read_size(PyObject_CallMethodObjArgs(storage, words->nbytes, NULL), &available);
+    Py_XDECREF(storage);
+    return is_read && address != offset * item_size && offset * item_size + length <= available;
 }
 
 /* Of the odd tensors that pass the questions, a nested one has no shape, and the others have no address. */
@@ -81,7 +95,7 @@ static bool read_tensor(Reader *reader, PyObject *tensor) {
     void *address = signature->addresses[signature->count] = PyLong_AsVoidPtr(number);
     Py_DECREF(number);
     signature->tensors[signature->count++] = Py_NewRef(tensor);
-    return (uint64_t)(uintptr_t)address >> 44 || (!PyErr_Occurred() && starts_its_storage(words, tensor));
+    return !PyErr_Occurred() && has_its_memory(words, tensor, (uintptr_t)address);
 }
 
 static bool read_argument(Reader *reader, PyObject *argument) {

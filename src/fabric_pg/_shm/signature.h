@@ -3,13 +3,15 @@
 
 #include "link.h"
 
-enum { IS_CPU, REQUIRES_GRAD, DTYPE, SHAPE, FIELD_COUNT };
-enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, METHOD_COUNT };
+enum { IS_CPU, REQUIRES_GRAD, DTYPE, SHAPE, NBYTES, ITEMSIZE, FIELD_COUNT };
+enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, UNTYPED_STORAGE, METHOD_COUNT };
 
 /* Looked up once, which saves a third of the time. */
 typedef struct {
     /* A tuple of the types to accept: that of a tensor, and then those of plain values. */
     PyObject *types, *tensor_type;
+    /* The name of a storage's method. */
+    PyObject *nbytes;
     PyObject *fields[FIELD_COUNT], *methods[METHOD_COUNT];
     descrgetfunc getters[FIELD_COUNT];
 } Vocabulary;
@@ -29,8 +31,9 @@ void vocabulary_clear(Vocabulary *vocabulary);
 
 /* `call` is a planner, the tuple of its arguments, and a timeout.
  *
- * Returns false for an argument of another type, and for a tensor that is not dense, is not on the CPU, or requires
- * grad. An exception is then set only if it is one like `KeyboardInterrupt`. It does not see lazy conjugation. */
+ * Returns false for an argument of another type, and for a tensor that is not dense, is not on the CPU, lacks memory
+ * or requires grad. An exception is then set only if it is one like `KeyboardInterrupt`. It does not see lazy
+ * conjugation. */
 bool signature_read(Signature *signature, const Vocabulary *vocabulary, PyObject *const call[3]);
 /* A new tuple. */
 PyObject *signature_tensors(const Signature *signature);

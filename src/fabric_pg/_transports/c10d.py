@@ -74,7 +74,7 @@ def close_sockets(backend: Backend) -> None:
     # The tag chooses among the backend's contexts, one for each network interface.
     for tag in range(_LAST_TAG, _LAST_TAG - _compat.gloo_context_count(backend), -1):
         # In a lazy backend that is not ours, it may wait for a connection that the peer will never make.
-        Task("abort", functools.partial(_time_out_on_each_peer, backend, tag)).poll(_STUCK_SECONDS)
+        Task("abort", functools.partial(_time_out_on_each_peer, backend, tag), may_run_inline=True).poll(_STUCK_SECONDS)
 
 
 def _time_out_on_each_peer(backend: Backend, tag: int) -> None:

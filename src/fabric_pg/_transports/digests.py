@@ -6,11 +6,19 @@ import hashlib
 from fabric_pg._transports.protocol import Call
 
 MODULUS = 1 << 64
+_FEW_TERMS = 32
+_SHORT_TERMS = 2048
 
 
 @functools.lru_cache(maxsize=1024)
 def digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little")
+
+
+def digest_of(call: Call) -> int:
+    """The cache would keep a large call's terms alive."""
+    is_small = len(call.terms) <= _FEW_TERMS and sum(map(len, call.terms)) <= _SHORT_TERMS
+    return (digest if is_small else digest.__wrapped__)(call.op, call.terms)
 
 
 def balance(call: Call, rank: int) -> int:

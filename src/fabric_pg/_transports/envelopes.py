@@ -11,7 +11,7 @@ import struct
 import torch
 from torch import Tensor
 
-from fabric_pg._transports.digests import MODULUS, balance, digest
+from fabric_pg._transports.digests import MODULUS, balance, digest_of
 from fabric_pg._transports.pieces import deliver
 from fabric_pg._transports.protocol import Call, Request
 
@@ -43,7 +43,7 @@ class Envelopes:
 
     def seal(self, call: Call, request: Request) -> bytes:
         packing, data = self._pack(request)
-        own = digest(call.op, call.terms) ^ (call.number or 0)
+        own = digest_of(call) ^ (call.number or 0)
         return _HEADER.pack(own, balance(call, self._rank), len(data), packing) + data
 
     def answer(self, request: Request, envelopes: memoryview) -> list[bytes | memoryview]:

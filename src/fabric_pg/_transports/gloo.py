@@ -170,7 +170,7 @@ class GlooTransport:
 
     def _compare(self, call: Call, timeout: timedelta) -> Generator[Transfer, None, dict[int, Call]]:
         """Fetch every member's call. All members have seen the check fail, so all are here."""
-        text = torch.frombuffer(bytearray(call.encode()), dtype=torch.uint8)
+        text = torch.frombuffer(bytearray(call.encode(self._size)), dtype=torch.uint8)
         given = [len(text)] * self._size
         lengths = torch.tensor(given, device="cpu")
         yield self._all_to_all(lengths, lengths.clone(), [], [], timeout)

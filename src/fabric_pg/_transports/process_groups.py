@@ -3,8 +3,8 @@
 import atexit
 import ctypes
 import functools
+import itertools
 import threading
-import uuid
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -19,12 +19,29 @@ ABORTED: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDiction
 
 _LEFT_OVER: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
+_NAMES: "weakref.WeakValueDictionary[str, GroupName]" = weakref.WeakValueDictionary()
+_naming = threading.Lock()
+
 _Make = Callable[[], tuple[ProcessGroup, Store]]
 
 
-def unique_name(common: str) -> str:
-    """torch's name for a group of ours, which must be unique in a process whose ranks may be threads."""
-    return f"fabric_pg-{common}@{uuid.uuid4().hex[:12]}"
+class GroupName:
+    """torch's name for a group of ours. Saved DTensors and compiled graphs hold it, so it is the same in every run.
+
+    If `is_shared`, it is for torch's process-wide tables, where another collective may have a group of the same key.
+    """
+
+    def __init__(self, key: str, is_shared: bool) -> None:
+        with _naming:
+            texts = (f"fabric_pg-{key}@{number}" for number in itertools.count())
+            self.text = next(text for text in texts if not (is_shared and text in _NAMES))
+            if is_shared:
+                _NAMES[self.text] = self
+
+    def release(self) -> None:
+        with _naming:
+            if _NAMES.get(self.text) is self:
+                del _NAMES[self.text]
 
 
 def common_name(group: ProcessGroup) -> str:
@@ -35,7 +52,8 @@ def common_name(group: ProcessGroup) -> str:
 class OwnedGroup:
     """A process group that we made, and will destroy."""
 
-    def __init__(self, make: _Make, ranks: tuple[int, ...], in_tables: bool) -> None:
+    def __init__(self, make: _Make, ranks: tuple[int, ...], name: GroupName, in_tables: bool) -> None:
+        self._name = name
         self._make: _Make | None = make
         self._ranks = ranks
         self._in_tables = in_tables
@@ -70,8 +88,9 @@ class OwnedGroup:
             group, self._group, self._store, self._make = self._group, None, None, None
         if group is not None:
             _compat.unregister(group)
-            if not aborted:
-                group.shutdown()
+        self._name.release()
+        if group is not None and not aborted:
+            group.shutdown()
 
 
 class BorrowedGroup:

@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
+from fabric_pg._text import clip, fingerprint
+
 Kind = Literal[
     "barrier",
     "broadcast",
@@ -23,6 +25,8 @@ Kind = Literal[
 
 # Tags from here up are the transport's own.
 TAG_LIMIT = 1 << 30
+# Characters that one member takes in, to explain a mismatch.
+_ALL_TERMS = 64 << 20
 
 
 @dataclass(slots=True)
@@ -40,10 +44,17 @@ class Call:
     source: str = ""
 
     def __str__(self) -> str:
+        return clip(self.in_full())
+
+    def in_full(self) -> str:
         return self.op if " " in self.op and not self.terms else f"{self.op}({', '.join(self.terms)})"
 
-    def encode(self) -> bytes:
-        return json.dumps([self.op, self.terms, self.gives, self.takes, self.number, self.source]).encode()
+    def encode(self, receivers: int = 1) -> bytes:
+        """Terms that would not fit, if all members sent as many, are cut down."""
+        terms, text = self.terms, ", ".join(self.terms)
+        if len(text) * receivers > _ALL_TERMS:
+            terms = (fingerprint(text),)
+        return json.dumps([self.op, terms, self.gives, self.takes, self.number, self.source]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Call":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fabric_pg._shm import native
-from fabric_pg._transports.digests import balance, digest
+from fabric_pg._transports.digests import balance, digest, digest_of
 from fabric_pg._transports.protocol import (
     BrokenConnectionError,
     Call,
@@ -54,7 +54,7 @@ class ShmTransport:
         """The script of a call. Kinds and lengths are compared even without the check, since that costs nothing."""
         dtype = str(next(iter(request.gives.values())).dtype).removeprefix("torch.") if request.reduction else ""
         op, members = request.reduction or "", range(len(self._ranks))
-        terms = (call.op, call.terms) if self._is_checked else ()
+        terms = (digest_of(call),) if self._is_checked else ()
         pieces = [
             (0, 0) if (piece := side.get(member)) is None else (buffer_of(piece), piece.nbytes)
             for side in (request.gives, request.takes)
@@ -81,7 +81,7 @@ class ShmTransport:
 
     def _compare(self, call: Call) -> Generator[Transfer, None, dict[int, Call]]:
         """Fetch every member's call. All members have seen the check fail, so all are here."""
-        text = torch.frombuffer(bytearray(call.encode()), dtype=torch.uint8)
+        text = torch.frombuffer(bytearray(call.encode(len(self._ranks))), dtype=torch.uint8)
         lengths = torch.zeros(len(self._ranks), 1, dtype=torch.int64, device="cpu")
         yield self._gather(torch.tensor([len(text)], device="cpu"), dict(enumerate(lengths)))
         texts = {member: text.new_empty(int(length)) for member, length in enumerate(lengths)}

@@ -29,6 +29,9 @@ class Calls:
     # Of the first exchange.
     number: int | None = None
 
+    def __post_init__(self) -> None:
+        self.channel.require_usable()
+
     def describe(self) -> Call:
         self.source = self.source or calling_line()
         return Call(self.op, self.terms, source=self.source)
@@ -42,7 +45,7 @@ class Calls:
             plan.call = call
             return plan
 
-        result = self.channel.run(renamed, self.timeout)
+        result = self.channel.exchange(renamed, self.timeout)
         self.number = self.number or call.number
         return result
 

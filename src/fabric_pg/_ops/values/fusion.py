@@ -73,9 +73,11 @@ def _for_the_wire(batch: list[Tensor], op: str, weight: Weight | None) -> Tensor
     values = _compat.flatten(batch)
     dtype = values.dtype
     if op in ("sum", "mean"):
+        # On the CPU, weights of an extreme scale are noticed afterwards. A GPU's must fit from the start.
+        needs_range = weight is not None and values.is_cuda
         if dtype.is_complex:
-            dtype = torch.promote_types(dtype, torch.complex64)
-        elif dtype.is_floating_point and dtype is not torch.float64 and values.numel() > _FEW:
+            dtype = torch.complex128 if needs_range else torch.promote_types(dtype, torch.complex64)
+        elif dtype.is_floating_point and dtype is not torch.float64 and values.numel() > _FEW and not needs_range:
             dtype = torch.float32
         else:
             dtype = _widest(values.device) if dtype.is_floating_point or op == "mean" else _result_dtype(dtype, op)

@@ -1,12 +1,14 @@
 """Entering results that are already computed into the autograd graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fabric_pg._ops.values.calls import Calls
+from fabric_pg._ops.atomicity import all_or_nothing
+from fabric_pg._ops.values.calls import Calls, Convention
 from fabric_pg._ops.values.fusion import reduce_all
 
 # None for a result that the loss does not depend on.
@@ -16,11 +18,15 @@ Model = tuple[torch.Size, torch.dtype, torch.device]
 Differentiate = Callable[[Gradients], Gradients]
 
 
-def attach(results: Sequence[Tensor], inputs: Sequence[Tensor], differentiate: Differentiate) -> tuple[Tensor, ...]:
+def attach(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], differentiate: Differentiate, calls: Calls, grad: Convention
+) -> tuple[Tensor, ...]:
     """One node for all, so that a backward pass makes one exchange whichever of the results it uses.
 
     The results require grad even if no input does: a member that has only received must still join that exchange.
     """
+    if grad == "sum":
+        differentiate = functools.partial(_exchange_gradients, calls, differentiate)
     anchor = torch.empty(0, device=results[0].device, requires_grad=True)
     attached: tuple[Tensor, ...] = _Node.apply(list(results), differentiate, anchor, *inputs)  # type: ignore[no-untyped-call]
     return attached
@@ -45,6 +51,11 @@ def add_up(calls: Calls, gradients: Gradients, models: Sequence[Model], extras: 
     uses = [int(gradient is not None) for gradient in gradients] if len(gradients) > 1 else []
     sums, uses_of_all, _ = reduce_all(calls, "sum", [*or_zeros(gradients, models), *extras], uses)
     return [None if index < len(uses) and not uses_of_all[index] else it for index, it in enumerate(sums)]
+
+
+@all_or_nothing(lambda calls: calls.channel)
+def _exchange_gradients(calls: Calls, differentiate: Differentiate, gradients: Gradients) -> Gradients:
+    return differentiate(gradients)
 
 
 class _Node(torch.autograd.Function):

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from fabric_pg._arguments import as_integer
 from fabric_pg._ops import in_place, parcels
-from fabric_pg._ops.buffers import flat, require_input
+from fabric_pg._ops.atomicity import complete
+from fabric_pg._ops.buffers import flat
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
+from fabric_pg._ops.validation import require_input
 from fabric_pg._ops.values.calls import Calls, Convention, needs_grad, require_convention
 from fabric_pg._ops.values.graph import Gradients, attach, models_of, or_zeros
 from fabric_pg._transports.pieces import as_bytes
@@ -31,21 +33,19 @@ class _Part(NamedTuple):
 
 
 def stack(calls: Calls, tensor: Tensor, grad: Convention) -> Tensor:
-    with calls.channel.validating():
-        _require_arguments(tensor, grad)
+    _require_arguments(tensor, grad)
     calls.terms = (f"{_name(tensor.dtype)}{list(tensor.shape)}", *_shared_terms(calls.channel, tensor, grad))
     return _join(calls, tensor.unsqueeze(0), 0, [1] * calls.channel.members.size, grad)
 
 
 def cat(calls: Calls, tensor: Tensor, dim: Any, grad: Convention) -> Tensor:
-    with calls.channel.validating():
-        _require_arguments(tensor, grad)
-        dim = as_integer("dim", dim)
-        if tensor.ndim == 0:
-            raise ValueError("`tensor` has no dimension to join along. Use `stack`.")
-        own = _Part(_name(tensor.dtype), list(tensor.shape), calls.describe().source)
-        if not (own.is_blank or -tensor.ndim <= dim < tensor.ndim):
-            raise ValueError(f"`dim` is {dim}, but `tensor` has {tensor.ndim} dimensions.")
+    _require_arguments(tensor, grad)
+    dim = as_integer("dim", dim)
+    if tensor.ndim == 0:
+        raise ValueError("`tensor` has no dimension to join along. Use `stack`.")
+    own = _Part(_name(tensor.dtype), list(tensor.shape), calls.describe().source)
+    if not (own.is_blank or -tensor.ndim <= dim < tensor.ndim):
+        raise ValueError(f"`dim` is {dim}, but `tensor` has {tensor.ndim} dimensions.")
     calls.terms = (f"dim={dim}", *_shared_terms(calls.channel, tensor, grad))
     data = bytearray(json.dumps(own).encode())
     notes = calls.run(lambda channel: parcels.from_all(channel.members, calls.describe(), data))
@@ -93,6 +93,7 @@ def _join(calls: Calls, tensor: Tensor, dim: int, lengths: list[int], grad: Conv
         joined = torch.empty(sum(lengths), *rows.shape[1:], dtype=rows.dtype, device=calls.channel.device_for([rows]))
         joined.split(lengths)[own].copy_(rows)
         calls.run(_fill_in, joined, lengths)
+        complete()
         joined = (joined.movedim(0, dim).contiguous() if dim else joined).to(tensor.device)
     if not needs_grad(tensor):
         return joined
@@ -104,7 +105,7 @@ def _join(calls: Calls, tensor: Tensor, dim: int, lengths: list[int], grad: Conv
             return [parts[own]]
         return [backward.run(in_place.reduce_scatter, parts[own].new_empty(parts[own].shape), parts, "sum")]
 
-    return attach([joined], [tensor], differentiate)[0]
+    return attach([joined], [tensor], differentiate, calls, grad)[0]
 
 
 def _fill_in(channel: Channel, joined: Tensor, lengths: list[int]) -> Plan[None]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
+from fabric_pg._ops.atomicity import complete
 from fabric_pg._ops.values.calls import Calls
 from fabric_pg._ops.values.fusion import reduce_all
-from fabric_pg._ops.values.sharing import collect
+from fabric_pg._ops.values.sharing import collect_within
 
 States = dict[str, Any]
 
@@ -39,13 +40,17 @@ class _Holding(NamedTuple):
     states: States
 
 
-def merge(calls: Calls, metrics: Sequence[Metric], compute_groups: list[list[str]] | None = None) -> list[States]:
+def merge(calls: Calls, by_name: Mapping[str, Metric], compute_groups: list[list[str]] | None) -> list[States]:
     """All in one call, unless some are large. `compute_groups` are those that this member's collection has formed."""
-    calls.terms = tuple(f"{type(metric).__name__}({', '.join(metric._defaults)})" for metric in metrics)
+    metrics = list(by_name.values())
+    calls.terms = tuple(_describe(name, metric) for name, metric in by_name.items())
     stand_ins: dict[int, _Large] = {}
     own = [holding and tuple(holding) for holding in (_holding_of(metric, stand_ins) for metric in metrics)]
-    by_member, groupings = zip(*collect(calls, (own, compute_groups), copy_own=False), strict=True)
+    by_member, groupings = zip(*collect_within(calls, (own, compute_groups)), strict=True)
     _require_same_groups(calls, groupings)
+    every_state = (state for holdings in by_member for it in holdings if it for state in it[1].values())
+    if not any(isinstance(state, _Large) for state in every_state):
+        complete()
     merged, known = [], dict[tuple[Any, ...], Any]()
     for metric, holdings in zip(metrics, zip(*by_member, strict=True), strict=True):
         # An idle member's defaults would spoil a mean or a stack, and may lack the others' shape.
@@ -59,6 +64,12 @@ def merge(calls: Calls, metrics: Sequence[Metric], compute_groups: list[list[str
             states[name] = known[key]
         merged.append(states)
     return merged
+
+
+def _describe(name: str, metric: Metric) -> str:
+    kind = type(metric).__name__
+    text = f"{kind}({', '.join(metric._defaults)})"
+    return text if name in ("", kind) else f"{name}: {text}"
 
 
 def _require_same_groups(calls: Calls, groupings: Sequence[list[list[str]] | None]) -> None:
@@ -122,7 +133,7 @@ def _add_large(calls: Calls, own: Tensor, values: list[Any], is_busy: bool) -> T
         share = own if is_busy else torch.zeros(values[0].shape, dtype=values[0].dtype, device=own.device)
         with torch.no_grad():
             return reduce_all(calls, "sum", [share]).tensors[0]
-    shares: list[Tensor | None] = collect(calls, own if is_busy else None, copy_own=False)
+    shares: list[Tensor | None] = collect_within(calls, own if is_busy else None)
     return functools.reduce(_FOLDS[dim_zero_sum], (share.to(own.device) for share in shares if share is not None))
 
 

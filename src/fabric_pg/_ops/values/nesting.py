@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -38,6 +39,7 @@ class Nest:
                 if self._sorts_keys:
                     # Keys of mixed types have no order, but their texts do.
                     steps.sort(key=lambda step: step[0])
+                    _require_distinct(path, [text for text, _ in steps])
                 builds = {key: self._take_apart(value[key], f"{path}[{text}]", depth + 1) for text, key in steps}
                 return lambda leaves: _like_mapping(value, {key: build(leaves) for key, build in builds.items()})
             if isinstance(value, list | tuple):
@@ -50,6 +52,15 @@ class Nest:
         self.leaves.append(value)
         self.paths.append(path)
         return next
+
+
+def _require_distinct(path: str, texts: list[str]) -> None:
+    for text, following in itertools.pairwise(texts):
+        if text == following:
+            raise ValueError(
+                f"`{path}` has several keys that print as {text:.200}. Ranks match keys by their `repr`, and could "
+                "mix these up. Use names as keys, such as those of `named_modules()`."
+            )
 
 
 def _name_key(key: Any) -> str:

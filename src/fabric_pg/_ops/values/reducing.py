@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,24 +11,37 @@ import torch
 from torch import Tensor
 
 from fabric_pg._ops import in_place
-from fabric_pg._ops.buffers import is_plain, require_input
+from fabric_pg._ops.atomicity import complete
 from fabric_pg._ops.reductions import require_reducible
+from fabric_pg._ops.validation import is_bare, require_input, require_no_tangent, require_storage, require_untraced
 from fabric_pg._ops.values import lanes
 from fabric_pg._ops.values.calls import Calls, Convention, require_convention
 from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, weigh
 from fabric_pg._ops.values.graph import Gradients, add_up, attach, models_of
 from fabric_pg._ops.values.lanes import Number
 from fabric_pg._ops.values.nesting import Nest
+from fabric_pg._text import clip
+
+# Total weights that leave float32 most of its range.
+_LOWEST_TOTAL, _HIGHEST_TOTAL = 2.0**-10, 2.0**30
+# The same for float64 on a GPU, for each weight.
+_LOWEST_ON_GPU, _HIGHEST_ON_GPU = 1e-200, 1e200
 
 
 def reduce(calls: Calls, x: Any, weight: Any = None, grad: Convention = "sum") -> Any:
-    with calls.channel.validating():
-        require_convention(grad)
-        weight, nest = _as_weight(weight), Nest(x, "x")
-        leaves = _Leaves(nest, calls.op)
+    require_convention(grad)
+    weight, nest = _as_weight(weight), Nest(x, "x")
+    leaves = _Leaves(nest, calls.op)
+    is_on_gpu_alone = leaves.tensors and not leaves.numbers and not any(it.is_cpu for it in leaves.tensors)
+    if is_on_gpu_alone and isinstance(weight, float) and weight and not _LOWEST_ON_GPU <= weight <= _HIGHEST_ON_GPU:
+        raise ValueError(f"`weight` is {weight}. For CUDA tensors, scale it to between 1e-200 and 1e200.")
     calls.terms = (*leaves.terms, *["weighted"] * (weight is not None), *[f"grad={grad!r}"] * leaves.has_gradients)
     with torch.no_grad():
         reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
+        while weight is not None and (scale := _better_scale(reduced)) is not None:
+            weight = (weight.double() if isinstance(weight, Tensor) else weight) / scale
+            reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
+    complete()
     tensors = reduced.tensors
     if leaves.has_gradients:
         tensors = _join_the_graph(calls, leaves.tensors, reduced, 1.0 if weight is None else weight, grad)
@@ -35,11 +49,12 @@ def reduce(calls: Calls, x: Any, weight: Any = None, grad: Convention = "sum") -
 
 
 def vote(calls: Calls, flag: Any) -> bool:
-    with calls.channel.validating():
-        is_one_value = isinstance(flag, Tensor | np.ndarray) and math.prod(flag.shape) == 1
-        if not (is_one_value or isinstance(flag, int | float | np.bool_ | np.number)):
-            raise TypeError(f"`flag` must be one truth value, not {_describe(flag)}. Reduce it on this rank first.")
-        is_any, flag = calls.op == "any", bool(flag)
+    is_one_value = isinstance(flag, Tensor | np.ndarray) and math.prod(flag.shape) == 1
+    if not (is_one_value or isinstance(flag, int | float | np.bool_ | np.number)):
+        raise TypeError(f"`flag` must be one truth value, not {_describe(flag)}. Reduce it on this rank first.")
+    if isinstance(flag, Tensor) and is_bare(flag):
+        require_storage("flag", flag)
+    is_any, flag = calls.op == "any", bool(flag)
     return calls.run(in_place.vote, calls.op, flag == is_any) == is_any
 
 
@@ -56,11 +71,12 @@ class _Leaves:
         self._is_number: list[bool] = []
         records = torch.is_grad_enabled()
         for path, leaf in zip(nest.paths, nest.leaves, strict=True):
-            value = leaf if type(leaf) is Tensor and is_plain(leaf) else _as_tensor_or_number(path, leaf, op)
+            value = _as_tensor_or_number(path, leaf, op)
             self._is_number.append(not isinstance(value, Tensor))
             if isinstance(value, Tensor):
                 self.has_gradients |= (needs_grad := records and value.requires_grad)
-                self.terms.append(_term(path, op, value.dtype, value.shape, value.is_cpu, needs_grad))
+                require_reducible(path, value.dtype, "sum" if op == "mean" else op)
+                self.terms.append(f"{path}: {_term(value.dtype, value.shape, value.is_cpu, needs_grad)}")
                 self.tensors.append(value)
             else:
                 self.terms.append(f"{path}: number")
@@ -85,6 +101,9 @@ class _Leaves:
 
 
 def _as_tensor_or_number(path: str, leaf: Any, op: str) -> Tensor | Number:
+    if isinstance(leaf, Tensor):
+        require_input(path, leaf)
+        return leaf
     if isinstance(leaf, np.generic) and leaf.dtype.kind in "biufc":
         leaf = leaf.item()
     if isinstance(leaf, float):
@@ -99,20 +118,16 @@ def _as_tensor_or_number(path: str, leaf: Any, op: str) -> Tensor | Number:
         # As in NumPy, the mean of integers has 64 bits.
         dtype = np.float64 if op == "mean" and leaf.dtype.kind in "biu" else leaf.dtype.newbyteorder("=")
         return torch.from_numpy(leaf.astype(dtype, order="C"))
-    if not isinstance(leaf, Tensor):
-        raise TypeError(
-            f"`{path}` is {_describe(leaf)}, which cannot be reduced. Give numbers, tensors and NumPy arrays, in "
-            "dicts, lists, tuples and dataclasses. For other objects there is `collect`."
-        )
-    require_input(path, leaf)
-    return leaf
+    raise TypeError(
+        f"`{clip(path)}` is {_describe(leaf)}, which cannot be reduced. Give numbers, tensors and NumPy arrays, in "
+        "dicts, lists, tuples and dataclasses. For other objects there is `collect`."
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _term(path: str, op: str, dtype: torch.dtype, shape: torch.Size, is_cpu: bool, needs_grad: bool) -> str:
-    require_reducible(path, dtype, "sum" if op == "mean" else op)
+def _term(dtype: torch.dtype, shape: torch.Size, is_cpu: bool, needs_grad: bool) -> str:
     name = str(dtype).removeprefix("torch.")
-    return f"{path}: {name}{list(shape)}{' on the GPU' * (not is_cpu)}{' with grad' * needs_grad}"
+    return f"{name}{list(shape)}{' on the GPU' * (not is_cpu)}{' with grad' * needs_grad}"
 
 
 def _describe(value: Any) -> str:
@@ -128,6 +143,10 @@ def _as_weight(weight: Any) -> Weight | None:
     if not (is_array or isinstance(weight, int | float | np.integer | np.floating | np.bool_)):
         raise TypeError(f"`weight` must be one number, not {_describe(weight)}.")
     if isinstance(weight, Tensor):
+        require_no_tangent("weight", weight)
+        require_untraced("weight")
+        if is_bare(weight):
+            require_storage("weight", weight)
         if weight.requires_grad and torch.is_grad_enabled():
             raise ValueError("`weight` requires grad, and gets none. Detach it, or divide one `sum` by another.")
         # Looking at it would make the host wait for the GPU.
@@ -137,6 +156,17 @@ def _as_weight(weight: Any) -> Weight | None:
     if not 0 <= number < math.inf:
         raise ValueError(f"`weight` must be 0 or more, and finite, not {number}.")
     return number
+
+
+def _better_scale(reduced: Reduced) -> float | None:
+    """What all members divide their weights by, if products with them may have overflowed or lost digits.
+
+    A total on the GPU is not looked at, since the host would have to wait for it.
+    """
+    total = float(reduced.totals.get("cpu", 0))
+    if not total > 0 or _LOWEST_TOTAL <= total <= _HIGHEST_TOTAL:
+        return None
+    return min(total, sys.float_info.max)
 
 
 def _join_the_graph(
@@ -160,7 +190,9 @@ def _join_the_graph(
         return gradient
 
     results = list(reduced.tensors)
-    for index, result in zip(chosen, attach(values, [inputs[index] for index in chosen], differentiate), strict=True):
+    for index, result in zip(
+        chosen, attach(values, [inputs[index] for index in chosen], differentiate, calls, grad), strict=True
+    ):
         results[index] = result
     return results
 

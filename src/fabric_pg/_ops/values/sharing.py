@@ -10,6 +10,7 @@ from fabric_pg._compat import CPU
 from fabric_pg._control.cause import Cause
 from fabric_pg._errors import MismatchError, PeerFailedError
 from fabric_pg._ops import parcels, pickling
+from fabric_pg._ops.atomicity import complete
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.pickling import Bytes
 from fabric_pg._ops.plan import Plan
@@ -23,9 +24,21 @@ _UNPICKLABLE = b"\0"
 _PLAIN, _DETACHED, _RECORDED = range(3)
 
 
-def collect(calls: Calls, obj: Any, copy_own: bool = True) -> list[Any]:
+def collect(calls: Calls, obj: Any) -> list[Any]:
+    pickles, gpu = _exchange_pickles(calls, obj), pickling.own_gpu()
+    complete()
+    return [pickling.load(it, gpu) for it in pickles]
+
+
+def collect_within(calls: Calls, obj: Any) -> list[Any]:
+    """For an operation that may go on to further exchanges. This rank's entry is `obj` itself."""
+    pickles, gpu, own = _exchange_pickles(calls, obj), pickling.own_gpu(), calls.channel.members.index
+    return [obj if member == own else pickling.load(it, gpu) for member, it in enumerate(pickles)]
+
+
+def _exchange_pickles(calls: Calls, obj: Any) -> list[Bytes]:
     """A member that cannot pickle still takes part, so that it is known at once whether it is the only one."""
-    members, gpu = calls.channel.members, pickling.own_gpu()
+    members = calls.channel.members
     error, data = None, memoryview(b"")
     try:
         data = pickling.dump("obj", obj)
@@ -34,18 +47,17 @@ def collect(calls: Calls, obj: Any, copy_own: bool = True) -> list[Any]:
     pickles = calls.run(lambda channel: parcels.from_all(members, calls.describe(), data))
     failed = {member: bytes(it[1:]).decode() for member, it in enumerate(pickles) if it[:1] == _UNPICKLABLE}
     if error is not None and len(failed) == members.size:
+        complete()
         raise error
     if failed:
         _fail_for_unpicklable(calls, failed, error)
-    own = -1 if copy_own else members.index
-    return [obj if member == own else pickling.load(it, gpu) for member, it in enumerate(pickles)]
+    return pickles
 
 
 def share(calls: Calls, obj: Any, src: Any, group_src: Any, grad: Convention) -> Any:
     members, gpu = calls.channel.members, pickling.own_gpu()
-    with calls.channel.validating():
-        require_convention(grad)
-        root = members.root("src", src, group_src)
+    require_convention(grad)
+    root = members.root("src", src, group_src)
     calls.terms = (f"src={members.ranks[root]}", f"grad={grad!r}")
     is_root = members.index == root
     own = _pickle_for_sharing(calls, obj) if is_root else bytearray()
@@ -56,6 +68,7 @@ def share(calls: Calls, obj: Any, src: Any, group_src: Any, grad: Convention) ->
         return parcels.exchange(members, calls.describe(), "broadcast", gives, senders, lambda it: own or it[0], root)
 
     data = calls.run(prepare)
+    complete()
     copy = pickling.load(data, gpu)
     if data[-1] == _PLAIN:
         return copy
@@ -75,6 +88,8 @@ def _pickle_for_sharing(calls: Calls, obj: Any) -> bytearray:
     try:
         pickler = pickling.Pickler(obj, "obj")
         _require_within_reach(obj, pickler.needing_gradients)
+        if pickler.has_tangents:
+            raise TypeError("`obj` holds a dual tensor of forward-mode AD, and its tangent would be lost.")
     except TypeError as error:
         if calls.channel.members.size > 1:
             _fail_for_unpicklable(calls, {calls.channel.members.index: str(error)}, error)
@@ -86,7 +101,7 @@ def _pickle_for_sharing(calls: Calls, obj: Any) -> bytearray:
 def _require_within_reach(obj: Any, tensors: list[Tensor]) -> None:
     """Parameters inside other objects, such as those of a module, are simply copied."""
     computed = {id(tensor) for tensor in tensors if tensor.grad_fn is not None}
-    if computed and torch.is_grad_enabled() and computed - set(map(id, Nest(obj, "obj").leaves)):
+    if computed and torch.is_grad_enabled() and computed - set(map(id, Nest(obj, "obj", sorts_keys=False).leaves)):
         raise TypeError(
             "`obj` holds a tensor of the autograd graph inside an object that is no dict, list, tuple or dataclass, "
             "so its gradient would be lost. Share the tensor itself, or detach it."
@@ -131,4 +146,4 @@ def _join_the_graph(
         return [None] * len(devices)
 
     # The others' own tensors are inputs too, since DDP waits until the backward pass has reached every parameter.
-    return attach(values, inputs, differentiate)
+    return attach(values, inputs, differentiate, calls, grad)

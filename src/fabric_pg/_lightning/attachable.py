@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from torch.distributed import Store
 
 from fabric_pg._compat import GlooRequest
 from fabric_pg._control.job import Job
@@ -26,6 +27,12 @@ class Attachable(ABC):
     _is_terminating: bool
     # Those that have run on it, and that a recovery must tell of the new ranks.
     _strategies: "weakref.WeakSet[Any]"
+    # How many runs on several ranks have begun, since the last call of `recover`.
+    _runs: int
+    # Whether an exception has ended a launched function, whose groups may then be open still.
+    _has_unwound: bool
+    # The id of an exception that is leaving a Trainer on all ranks.
+    _shared_error: int | None
 
     @abstractmethod
     def __getitem__(self, name: str) -> Group: ...
@@ -35,11 +42,21 @@ class Attachable(ABC):
         """`sole_device` is set if there is no process group to wait for."""
 
     @abstractmethod
+    def _meet_early(self, device: torch.device, store: Store, rank: int, size: int, seconds: float) -> Store:
+        """Begin the job as soon as Lightning has a store. Returns the store for its default group."""
+
+    @abstractmethod
     def _open_early(self, device: torch.device, request: GlooRequest) -> bool:
         """Build the Gloo backend of Lightning's default group, if this is it."""
 
     @abstractmethod
     def _open_attached(self, device: torch.device, alone: bool) -> None: ...
+
+    @abstractmethod
+    def _can_recover(self) -> bool: ...
+
+    @abstractmethod
+    def _recover(self, min_ranks: int, timeout: float) -> object: ...
 
     def _is_open(self) -> bool:
         return self._session is not None and self._session.is_open

@@ -9,6 +9,7 @@ from torch.distributed import ReduceOp
 from fabric_pg import _compat
 from fabric_pg._compat import NativeWork
 from fabric_pg._ops import in_place
+from fabric_pg._ops.atomicity import all_or_nothing, complete
 from fabric_pg._ops.channel import Channel
 from fabric_pg._ops.plan import Plan
 
@@ -23,6 +24,7 @@ def can_take(channel: Channel, dtypes: set[torch.dtype], tensors: list[Tensor], 
     return is_dense and options.reduceOp == ReduceOp.SUM and tensors[0].dtype in dtypes and not channel.is_closed
 
 
+@all_or_nothing(lambda channel: channel)
 def reduce(channel: Channel, tensors: list[Tensor]) -> NativeWork:
     """Beside the backward pass. A failed future would lose the error's type, so we raise before the reducer waits."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
@@ -38,6 +40,7 @@ def reduce(channel: Channel, tensors: list[Tensor]) -> NativeWork:
         return Plan(plan.call, plan.request, finish)
 
     work = channel.start(prepare, _compat.timeout_of(channel.hand_out_process_group()))
+    complete()
     if _compat.is_amid_backward():
         _compat.run_after_backward(work.wait)
     else:

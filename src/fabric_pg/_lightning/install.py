@@ -6,16 +6,15 @@ constructor rather than theirs, for two reasons. It is looked up late enough for
 """
 
 import functools
-import importlib
-import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from fabric_pg._attach.attachable import Attachable
-from fabric_pg._attach.life_cycle import attach, unsupported
+from fabric_pg._lightning.attachable import Attachable
+from fabric_pg._lightning.imports import after_import
+from fabric_pg._lightning.life_cycle import attach, unsupported
 
 
 class _Host(NamedTuple):
@@ -37,21 +36,22 @@ _lock = threading.Lock()
 
 
 def install() -> None:
-    """Wrap each connector, once. Without our plugin the wrap passes every call straight through."""
+    """Wrap each connector, once. Without our plugin the wrap passes every call straight through.
+
+    Importing a second Lightning package would take over the first one's logger, so we wait until the program does.
+    """
     with _lock:
         for host in _HOSTS:
-            if importlib.util.find_spec(host.package) is None:
-                continue
-            try:
-                module = importlib.import_module(f"{host.package}.{host.connector_module}")
-                connector = getattr(module, host.connector)
-            except (ImportError, AttributeError) as error:
-                # The other names are separate packages, and a broken one that is not used must not stop us.
-                if host.package.startswith("lightning."):
-                    raise unsupported(host.package, [f"{host.connector_module}.{host.connector}"]) from error
-            else:
-                if not getattr(connector.__init__, "takes_collectives", False):
-                    connector.__init__ = _taking_collectives(connector.__init__, host)
+            name = f"{host.package}.{host.connector_module}"
+            if host.package.startswith("lightning.") and not hasattr(sys.modules.get(name), host.connector):
+                raise unsupported(host.package, [f"{host.connector_module}.{host.connector}"])
+            after_import(name, functools.partial(_wrap_connector, host))
+
+
+def _wrap_connector(host: _Host, module: ModuleType) -> None:
+    connector = getattr(module, host.connector, None)
+    if connector is not None and not getattr(connector.__init__, "takes_collectives", False):
+        connector.__init__ = _taking_collectives(connector.__init__, host)
 
 
 def accept_in_cli(collective_class: type) -> None:
@@ -80,7 +80,7 @@ def _taking_collectives(original: Callable[..., None], host: _Host) -> Callable[
             )
         kwargs["plugins"] = [plugin for plugin in plugins if plugin is not ours[0]] or None
         original(connector, *args, **kwargs)
-        attach(ours[0], _under_construction(host), connector.strategy, host.package)
+        attach(ours[0], _under_construction(host), connector.strategy)
 
     __init__.takes_collectives = True  # type: ignore[attr-defined]
     return __init__

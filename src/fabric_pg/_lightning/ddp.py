@@ -8,13 +8,13 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric_pg import _compat
-from fabric_pg._attach import ddp_buckets
-from fabric_pg._attach.attachable import Attachable
-from fabric_pg._attach.data_parallel import ddp_arguments
-from fabric_pg._attach.guards import DataGuard, Guard
 from fabric_pg._control.symptoms import explain_torch_error
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._errors import CollectiveError
+from fabric_pg._lightning import ddp_buckets
+from fabric_pg._lightning.attachable import Attachable
+from fabric_pg._lightning.data_parallel import ddp_arguments
+from fabric_pg._lightning.guards import DataGuard, Guard
 from fabric_pg._ops.channel import Channel
 from fabric_pg._transports.c10d import NativeTransfer
 from fabric_pg._transports.protocol import BrokenConnectionError

@@ -12,55 +12,57 @@ from typing import Any
 
 import psutil
 
-from fabric_pg._attach.attachable import Attachable
 from fabric_pg._control.process_exit import set_the_exit_code
+from fabric_pg._lightning.sweeps import latest_collective
 from fabric_pg._threads import Deadline
 
 
-def supervise(launcher: Any, collective: Attachable, grace: float) -> None:
+def supervise(launcher: Any, grace: float) -> None:
     """Call it before the job opens: exit hooks run in reverse, and the job's must come first."""
     children = getattr(launcher, "procs", [])
     for thread in threading.enumerate():
         is_observer = children and getattr(thread, "_child_processes", None) is children
         if is_observer and hasattr(thread, "_run") and not isinstance(thread._run, _PatientRound):
-            thread._run = _PatientRound(thread._run, children, collective, grace)
+            thread._run = _PatientRound(thread._run, children, grace)
 
 
 class _PatientRound:
-    """One round of the observer, which returns whether it is done."""
+    """One round of the observer, which returns whether it is done.
 
-    def __init__(
-        self, original: Any, children: list[subprocess.Popen[bytes]], collective: Attachable, grace: float
-    ) -> None:
+    Only the first run of a process starts children, and it is the latest run that says how they are doing.
+    """
+
+    def __init__(self, original: Any, children: list[subprocess.Popen[bytes]], grace: float) -> None:
         self._original = original
         self._children = children
         self._grace = grace
         self._patience: Deadline | None = None
-        self._collective = collective
         atexit.register(self._end_children)
 
     def __call__(self) -> bool:
         codes = [child.poll() for child in self._members()]
-        if not any(codes) or self._collective._recovery_timeouts:
+        if not any(codes) or latest_collective()._recovery_timeouts:
             self._patience = None
             return None not in codes and not any(codes)
         self._patience = self._patience or Deadline(self._grace)
         # A rank that knows of the failure is on its way out. One that does not may hang in the user's code.
-        job = self._collective._job()
-        if (job is not None and job.is_reported) or self._patience.remaining:
+        session = latest_collective()._session
+        has_raised = session is not None and (session.job.is_reported or session.watch.unanimity.is_unwinding)
+        if has_raised or self._patience.remaining:
             return False
         return bool(self._original())
 
     def _members(self) -> list[subprocess.Popen[bytes]]:
         """The children that no recovery has left behind. The launcher has started them in the order of their ids."""
-        if (lineage := self._collective._lineage) is None:
+        if (lineage := latest_collective()._lineage) is None:
             return self._children
         members = set(lineage.members)
         return [child for peer, child in enumerate(self._children, lineage.own_id + 1) if peer in members]
 
     def _end_children(self) -> None:
         """A frozen or hanging child would outlive a failed job, and keep its GPU."""
-        job, lineage, members = self._collective._job(), self._collective._lineage, self._members()
+        collective = latest_collective()
+        job, lineage, members = collective._job(), collective._lineage, self._members()
         spared = []
         if lineage is not None and lineage.is_left_out:
             # They may be going on, and whoever has started the job waits for this process alone.

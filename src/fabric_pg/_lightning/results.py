@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fabric_pg._attach.hook import Hook
 from fabric_pg._errors import CollectiveError
+from fabric_pg._lightning.hook import Hook
 
 log = logging.getLogger("fabric_pg")
 

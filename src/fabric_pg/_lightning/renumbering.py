@@ -1,11 +1,10 @@
 """Making Lightning go by the ranks of a job that has recovered. Local ranks stay, and with them the devices."""
 
-import functools
 from typing import Any
 
-from fabric_pg._attach.attachable import Attachable
-from fabric_pg._attach.data_parallel import shard_samplers
-from fabric_pg._attach.hook import Hook
+from fabric_pg._lightning.attachable import Attachable
+from fabric_pg._lightning.data_parallel import shard_samplers
+from fabric_pg._lightning.hook import Hook
 
 
 def renumber(collective: Attachable, strategy: Any) -> None:
@@ -13,12 +12,16 @@ def renumber(collective: Attachable, strategy: Any) -> None:
     if environment is None or session is None or session.site.heritage is None:
         return
     # Under SLURM and torchrun the setters do nothing.
-    environment.global_rank = functools.partial(int, session.site.rank)
-    environment.world_size = functools.partial(int, session.site.size)
-    environment.validate_settings = _accept
+    for name, answer in (
+        ("global_rank", session.site.rank),
+        ("world_size", session.site.size),
+        ("validate_settings", None),
+    ):
+        setattr(environment, name, _Answer(collective, environment, name, answer))
     # This is also what tells `rank_zero_only`.
     for name in ("_set_world_ranks", "set_world_ranks"):
-        getattr(strategy, name, _accept)()
+        if hasattr(strategy, name):
+            getattr(strategy, name)()
     shard_samplers(collective, strategy)
 
 
@@ -32,5 +35,10 @@ class Print(Hook):
             print(*args, **kwargs)
 
 
-def _accept(*args: Any, **kwargs: Any) -> None:
-    pass
+class _Answer(Hook):
+    def __init__(self, collective: Attachable, environment: Any, name: str, answer: int | None) -> None:
+        super().__init__(collective, None, environment, name)
+        self._answer = answer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> int | None:
+        return self._answer

@@ -11,9 +11,9 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fabric_pg._attach.attachable import Attachable
-from fabric_pg._attach.hook import Hook, name_swapped
-from fabric_pg._attach.reporting import report
+from fabric_pg._lightning.attachable import Attachable
+from fabric_pg._lightning.hook import Hook, name_swapped
+from fabric_pg._lightning.reporting import report
 from fabric_pg._session import Session
 
 

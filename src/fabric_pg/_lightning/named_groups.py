@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric_pg._attach.guards import DataGuard
+from fabric_pg._lightning.guards import DataGuard
 from fabric_pg._operations import Operations
 from fabric_pg._ops.reductions import as_reduction
 

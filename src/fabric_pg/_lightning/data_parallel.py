@@ -2,17 +2,19 @@
 
 import functools
 import sys
+import weakref
 from typing import Any
 
 from torch.nn import Module
 
 from fabric_pg import _compat
-from fabric_pg._attach.attachable import Attachable
-from fabric_pg._attach.hook import Hook, name_swapped
+from fabric_pg._lightning.attachable import Attachable
+from fabric_pg._lightning.hook import Hook, name_swapped
 from fabric_pg._ops.channel import Channel
 
 _SAMPLER_ARGUMENTS = "distributed_sampler_kwargs"
-_MARK = "_fabric_pg_data_parallel"
+# By strategy, and not on it, where it would end up in saved models.
+_SHARDING: "weakref.WeakKeyDictionary[Any, Attachable]" = weakref.WeakKeyDictionary()
 
 
 def require_ddp(collective: Attachable, strategy: Any) -> None:
@@ -29,10 +31,10 @@ def require_ddp(collective: Attachable, strategy: Any) -> None:
 
 def shard_samplers(collective: Attachable, strategy: Any) -> None:
     """Lightning asks a property, which only the class can override. For other instances it stays as it was."""
-    vars(strategy).pop(_MARK, None)
+    _SHARDING.pop(strategy, None)
     if collective._settings.data_parallel is None and collective._lineage is None:
         return
-    vars(strategy)[_MARK] = collective
+    _SHARDING[strategy] = collective
     original = getattr(type(strategy), _SAMPLER_ARGUMENTS)
     if not isinstance(original, _SamplerArguments):
         setattr(type(strategy), _SAMPLER_ARGUMENTS, _SamplerArguments(functools.partial(_ask, original)))
@@ -65,7 +67,7 @@ class _SamplerArguments(property):
 
 
 def _ask(original: property, strategy: Any) -> Any:
-    arguments, collective = original.__get__(strategy), vars(strategy).get(_MARK)
+    arguments, collective = original.__get__(strategy), _SHARDING.get(strategy)
     if collective is None:
         return arguments
     if (channel := _axis(collective)) is None:

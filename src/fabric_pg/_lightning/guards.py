@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from fabric_pg._attach.hook import Hook
+from fabric_pg._compat import is_observed
 from fabric_pg._control.job import Job
 from fabric_pg._control.signals import ARRIVALS
 from fabric_pg._control.symptoms import cause_behind
 from fabric_pg._control.waiting import await_transfer
+from fabric_pg._lightning.hook import Hook
 from fabric_pg._threads import Task
 
 _ONE_PACKET = 1024
@@ -70,13 +71,16 @@ class DataGuard(Guard):
         assert job is not None
         if job.size == 1 or not self._is_on_cpu or not self._may_be_cut(args[0] if args else None):
             return self._original(*args, **kwargs)
+        if is_observed():
+            # Profilers and dispatch modes see only their own thread.
+            return self._original(*args, **kwargs)
         is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         def call() -> Any:
             with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
                 return self._original(*args, **kwargs)
 
-        task = Task("lightning-call", call)
+        task = Task("lightning-call", call, may_run_inline=True)
         try:
             job.program.has_lent_a_call = True
             await_transfer(job, task)

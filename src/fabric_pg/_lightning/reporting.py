@@ -1,8 +1,8 @@
 """Telling the job how a stretch of the user's code has ended."""
 
-from fabric_pg._attach.attachable import Attachable
 from fabric_pg._control.process_exit import is_failure
 from fabric_pg._control.symptoms import fail_because_of
+from fabric_pg._lightning.attachable import Attachable
 
 
 def report(collective: Attachable, error: BaseException | None, close: bool, is_done: bool = False) -> None:
