@@ -1,5 +1,6 @@
 """Adding the plugin changes nothing else."""
 
+import copy
 import io
 import itertools
 import os
@@ -200,3 +201,34 @@ def test_a_bound_cat_state_is_a_list_as_in_one_process():
             return type(metric.value), [entry.item() for entry in metric.value]
 
     assert on_ranks(work, 2) == [(list, [0, 1])] * 2
+
+
+def test_a_shallow_copy_of_a_bound_metric_syncs_too():
+    def work(collective):
+        (metric := collective.bind_metric(torchmetrics.MeanMetric())).update(1.0 + collective.rank)
+        return copy.copy(metric).compute().item(), metric.compute().item()
+
+    assert on_ranks(work, 2) == [(1.5, 1.5)] * 2
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_compiled_step_may_call_fabric(devices):
+    def work(rank, plugins):
+        (fabric := L.Fabric(accelerator="cpu", devices=devices, plugins=plugins)).launch()
+        torch.manual_seed(0)
+        model, optimizer = fabric.setup(net := torch.nn.Linear(2, 1), torch.optim.SGD(net.parameters(), 0.1))
+
+        @torch.compile(backend="eager")
+        def step(x):
+            optimizer.zero_grad()
+            fabric.backward(loss := model(x).square().sum())
+            optimizer.step()
+            fabric.barrier()
+            return fabric.all_reduce(loss.detach()) + fabric.all_gather(loss.detach()).sum()
+
+        # On one device the strategy's calls break no graph.
+        whole = torch.compile(lambda x: fabric.strategy.all_reduce(x + 1) * 2, backend="eager", fullgraph=devices == 1)
+        return [step(torch.ones(2) + rank).item() for _ in range(3)], whole(torch.ones(())).item()
+
+    stock = in_processes(lambda rank: work(rank, []), devices)
+    assert in_processes(lambda rank: work(rank, [TorchCollective()]), devices) == stock

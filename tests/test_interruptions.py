@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -310,6 +311,18 @@ def test_a_call_in_a_signal_handler_during_a_call_raises_at_once(nested, outer, 
     own, peers = (ending.value for ending in endings_of(work, 2, groups={"pair": [0, 1]}))
     assert (type(own), "signal handler" in str(own)) == (RuntimeError, True)
     assert (type(peers), peers.ranks) == (PeerFailedError, (0,))
+
+
+@pytest.mark.parametrize("nested", ["other group", "repeated"])
+def test_a_handler_may_catch_that_error(nested):
+    def work(collective):
+        collective["pair"].all_reduce(torch.ones(1))
+        signal.signal(signal.SIGUSR1, lambda *_: errors.append(type(error_of(lambda: NESTED[nested](collective))[0])))
+        errors = []
+        time.sleep(1) if collective.rank else soon(lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        return collective.sum(1), errors
+
+    assert on_ranks(work, 2, groups={"pair": [0, 1]}) == [(2, [RuntimeError]), (2, [])]
 
 
 def test_a_call_in_a_signal_handler_between_calls_works():

@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from harness import ROOT, in_processes, isolated
+from harness import ROOT, in_processes, isolated, needs
 from models import Model, Remembering, new_fabric, new_trainer
 
 from fabric_pg import CollectiveTimeoutError, GlooCollective, TorchCollective
@@ -70,12 +70,26 @@ def test_a_duplicate_of_a_fabric_or_a_trainer_keeps_its_plugin(duplicate):
     assert in_processes(work, 2) == [(2, ([1, 1], 2))] * 2
 
 
+class Logging(Model):
+    def test_step(self, batch):
+        self.log("rank", float(self.global_rank), sync_dist=True)
+
+
+def test_a_copy_of_a_trainer_that_has_logged_logs_again():
+    def work(rank):
+        (trainer := new_trainer()).test(Logging(), verbose=False)
+        return copy.deepcopy(trainer).test(Logging(), verbose=False)
+
+    assert in_processes(work, 2) == [[{"rank": 0.5}]] * 2
+
+
 @pytest.mark.parametrize("name", ["wrapped_module.pt", "recovered_module.pt"])
 @isolated
 def test_format_1_wrapped_module(name):
     assert load(name)(torch.ones(2)).item() == 6
 
 
+@needs("torch>=2.13", "this pickle of DDP")
 def test_format_1_module_under_ddp():
     def work(rank):
         L.Fabric(accelerator="cpu", devices=2).launch()
@@ -93,6 +107,7 @@ def test_format_1_lightning_module():
     assert module.fabric.launch(lambda it: it.all_reduce(torch.ones(1), group="dp").item()) == 1
 
 
+@needs("lightning>=2.6", "this pickle of a Trainer")
 @isolated
 def test_format_1_trainer():
     trainer = load("trainer.pt")

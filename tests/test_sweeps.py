@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 
@@ -10,7 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import die, endings_of_processes, error_of, in_processes, python
+from harness import die, endings_of_processes, error_of, in_processes, needs_recorder, python
 from models import QUIET
 from torch.utils.data import DataLoader
 
@@ -78,7 +79,7 @@ def test_trials_that_all_ranks_prune_leave_the_sweep_as_it_is_on_stock(run, kind
     def sweep(rank, kind):
         aborts, results = [], []
         plugins = plugin_maker(kind, on_abort=aborts.append)
-        for fault in (prune, lambda: None, prune, lambda: (time.sleep(0.3 * rank), prune()), lambda: None):
+        for fault in (prune, lambda: None, prune, lambda: (time.sleep(3 * rank), prune()), lambda: None):
             with contextlib.suppress(Pruned):
                 results.append(run(plugins(), fault))
             # As a tuner hands out the next trial's parameters.
@@ -158,18 +159,112 @@ def test_a_rank_that_is_gone_is_named(when, kind):
         assert "A new run needs all 2 ranks, and rank 1 (host" in str(error)
 
 
+@pytest.mark.parametrize("kind", ["same", "new"])
+@pytest.mark.parametrize("run", [fit, launch])
+def test_a_rank_that_dies_between_trials_is_named(run, kind):
+    def sweep(rank):
+        plugins = plugin_maker(kind)
+        run(plugins())
+        if rank:
+            time.sleep(1)
+            die()
+        run(plugins())
+
+    error = endings_of_processes(sweep, 2)[0].error
+    assert (type(error), error.ranks, "is gone" in str(error)) == (PeerFailedError, (1,), True)
+
+
+@pytest.mark.parametrize("kind", ["same", "new"])
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_an_exception_after_a_runs_last_call_harms_nobody(culprit, kind):
+    def sweep(rank):
+        plugins, errors = plugin_maker(kind), 0
+        late = [lambda: fit(plugins(), prune_on(culprit), "on_fit_end")]
+        late += [
+            lambda: L.Fabric(accelerator="cpu", devices=2, plugins=plugins()).launch(lambda _: prune_on(culprit)())
+        ]
+        for trial in late * 2:
+            try:
+                trial()
+            except Pruned:
+                errors += 1
+            dist.barrier()
+        return errors, fit(plugins()) == fit([])
+
+    assert in_processes(sweep, 2) == [(4 * (rank == culprit), True) for rank in range(2)]
+
+
+def test_a_rank_that_had_left_the_failed_job_does_not_wait_for_the_others():
+    def train(fabric):
+        if fabric.global_rank == 1:
+            time.sleep(0.5)
+            prune()
+        if fabric.global_rank == 2:
+            fabric.collective["pair"].barrier()
+
+    def sweep(rank):
+        fabric = L.Fabric(accelerator="cpu", devices=3, plugins=[TorchCollective(groups={"pair": [1, 2]})])
+        with contextlib.suppress(Pruned, PeerFailedError):
+            fabric.launch(train)
+        error, _ = error_of(lambda: fabric.launch(train))
+        time.sleep(1)
+        return type(error), error.ranks
+
+    assert in_processes(sweep, 3) == [(PeerFailedError, (1,))] * 3
+
+
+@needs_recorder
+def test_torchs_messages_do_not_put_the_ranks_out_of_step():
+    def train(fabric):
+        fabric.barrier()
+        if fabric.global_rank > 0:
+            dist.recv(torch.ones(1), fabric.global_rank - 1)
+        if fabric.global_rank < 2:
+            dist.send(torch.ones(1), fabric.global_rank + 1)
+        time.sleep(0.5 * (fabric.global_rank == 1))
+        prune()
+
+    def sweep(rank):
+        with pytest.raises(Pruned):
+            (fabric := L.Fabric(accelerator="cpu", devices=3, plugins=[TorchCollective()])).launch(train)
+        return fabric.all_reduce(1.0, reduce_op="sum").item()
+
+    assert in_processes(sweep, 3) == [3] * 3
+
+
+@pytest.mark.parametrize("kind", ["same", "new"])
+def test_the_program_may_destroy_the_default_group_between_trials(kind):
+    def sweep(rank):
+        plugins, results = plugin_maker(kind), []
+        for _ in range(4):
+            results.append(fit(plugins()))
+            dist.barrier()
+            dist.destroy_process_group()
+            time.sleep(0.5 * (rank == 0))
+        return results.count(results[0])
+
+    assert in_processes(sweep, 2) == [4, 4]
+
+
+def test_an_earlier_collective_runs_again_after_another_has_failed():
+    def sweep(rank):
+        first = fit(kept := [TorchCollective()])
+        with pytest.raises((Pruned, PeerFailedError)):
+            fit([TorchCollective()], prune_on(1), "on_train_start")
+        return fit(kept) == first
+
+    assert in_processes(sweep, 2) == [True, True]
+
+
 def test_ranks_that_would_start_different_trials_are_told():
     def sweep(rank):
-        plugins, errors = [TorchCollective()], []
-        # Rank 0 is past the first trial when it fails, and so loses the second.
-        for fault in (prune_on(1), lambda: None, lambda: None)[: 3 - rank]:
-            try:
-                fit(plugins, fault, "on_fit_end")
-            except Exception as error:
-                errors.append(type(error))
-        return errors
+        fit([TorchCollective()])
+        with contextlib.suppress(ValueError):
+            # This raises on rank 1 alone, before the run has begun, and it goes on to the trial after.
+            fit([TorchCollective()], ckpt_path="best" if rank else None)
+        fit([TorchCollective()])
 
-    assert in_processes(sweep, 2) == [[PeerFailedError, MismatchError], [Pruned, MismatchError]]
+    assert [type(ending.error) for ending in endings_of_processes(sweep, 2)] == [MismatchError] * 2
 
 
 def test_recover_still_works_after_an_exception_of_all():
@@ -221,5 +316,9 @@ if sys.argv[1] == "raise":
 def test_a_whole_program_under_lightnings_launcher(ending, tmp_path):
     (tmp_path / "sweep.py").write_text(PROGRAM)
     code, output = python("sweep.py", ending, cwd=tmp_path, PYTHONPATH=os.pathsep.join(sys.path))
-    assert (code, output.count("has trained"), output.count(" aborts")) == (int(ending == "raise"), 2, 2), output
-    assert output.count(" ends") == 2 * (ending == "raise")
+    assert (code, output.count("has trained"), len(re.findall(r"rank \d aborts", output))) == (
+        int(ending == "raise"),
+        2,
+        2,
+    ), output
+    assert len(re.findall(r"rank \d ends", output)) == 2 * (ending == "raise")

@@ -1,11 +1,13 @@
 """The control plane under large values, low limits, and errors of its own."""
 
 import gc
+import itertools
 import logging
 import multiprocessing
 import os
 import resource
 import signal
+import socket
 import sys
 import time
 
@@ -262,6 +264,17 @@ def test_a_rank_that_dies_during_the_launch_is_named(death):
 
     for ending in endings_of_processes(work, 3)[::2]:
         assert (type(ending.error), ending.error.ranks) == (PeerFailedError, (1,))
+
+
+def test_a_rank_that_dies_in_a_setup_of_its_own_is_named():
+    def work(rank):
+        if rank:
+            # Its second look at its host is for the note that it brings to the first meeting.
+            socket.gethostname = lambda calls=itertools.count(): "host" if next(calls) < 1 else (time.sleep(1), die())
+        TorchCollective(heartbeat_timeout=3).setup(backend="gloo")
+
+    error = endings_of_processes(work, 2)[0].error
+    assert (type(error), error.ranks, "reached the store" in str(error)) == (PeerFailedError, (1,), True)
 
 
 def test_a_rank_that_is_only_late_to_launch_is_not_dead():

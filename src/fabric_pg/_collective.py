@@ -335,6 +335,6 @@ class TorchCollective(Operations, Lifetime):
 
 _OWN_ATTRIBUTES = (
     "_group", "_settings", "_scope", "_session", "_own_group", "_is_attached", "_sole_device", "_opening", "_repeats",
-    "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies", "_runs", "_has_unwound", "_shared_error",
+    "_lineage", "_recovery_timeouts", "_is_terminating", "_strategies", "_has_unwound", "_seen_error",
     "_lease",
 )  # fmt: skip

@@ -315,6 +315,12 @@ def groups_under_way() -> set[tuple[object, ...]]:
     }
 
 
+def is_gloo_known_to_be_idle() -> bool:
+    """False also if the recorder is missing or switched off."""
+    statuses = pickle.loads(_native._dump_fr_trace(False, False, False)).get("pg_status") if HAS_GLOO_RECORDER else None
+    return bool(statuses) and not groups_under_way()
+
+
 def _flight_records(with_entries: bool) -> list[dict[str, Any]]:
     dumps = [getattr(_native, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
     # Their JSON twins are several times slower. The other arguments ask for no stacks, and for finished calls too.

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup, Store
 
 from fabric_pg import _compat
 from fabric_pg._control import blame
-from fabric_pg._control.board import FAILED, LEFT, Board, own_connection
+from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import DELIVERY_SECONDS
 from fabric_pg._control.job import Job
@@ -59,7 +59,7 @@ class StoreHost:
 
     def _stay_at_exit(self, prefix: str, error: BaseException | None) -> None:
         deadline = Deadline(math.inf if error is None else self.settings.teardown_timeout)
-        self.stay(Board(own_connection(self.store), prefix, self.job.rank), deadline, exiting=True)
+        self.stay(Board(self.store, prefix, self.job.rank), deadline, exiting=True)
 
     def _tell_of_later_failure(self, peers: "_Peers", exiting: bool) -> None:
         """With Lightning's own launcher, the exit code of rank 0 is the job's."""

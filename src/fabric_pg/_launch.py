@@ -6,10 +6,10 @@ import math
 import secrets
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
@@ -18,6 +18,7 @@ from fabric_pg import _compat
 from fabric_pg._compat import GlooRequest
 from fabric_pg._connector import connect_natively
 from fabric_pg._control import blame
+from fabric_pg._control.board import Board, count_jobs
 from fabric_pg._control.cause import Cause, name_ranks
 from fabric_pg._control.job import Job
 from fabric_pg._control.ledger import Wait
@@ -79,7 +80,7 @@ class Launch:
             self._watch.start(site)
             if job.line is not None:
                 note = [Identity.of_this_process(), self._settings.shared_part(), site.size]
-                self._compare(meet(job, wait, note, functools.partial(self._look_for_lost_ranks, site, wait)))
+                self._compare(meet(job, wait, note, _Absentees(job, site, wait, self._settings.heartbeat_timeout).look))
             job.ledger.end(wait)
             negotiation.look_around(site.main_address)
         if job.rank not in (neighbours := negotiation.ranks_on_main_host()):
@@ -174,17 +175,6 @@ class Launch:
             self._job.raise_if_failed()
             raise
 
-    def _look_for_lost_ranks(self, site: Site, wait: Wait) -> None:
-        """A rank that has connected to the store comes to the meeting at once, unless it has died or frozen."""
-        job, patience = self._job, max(self._settings.heartbeat_timeout or math.inf, _ARRIVAL_SECONDS)
-        if not site.all_have_connected or job.rank != 0 or wait.waited < patience:
-            return
-        # torch does not wait again on a store that an earlier job has used.
-        present = job.ask(lambda board: board.arrivals(wait.key) if board.is_of_first_job else set(wait.peers))
-        if missing := tuple(sorted(set(wait.peers) - present)):
-            message = f"{name_ranks(missing)} reached the store and then died or froze: no word for {patience:g} s."
-            job.fail_and_raise(Cause(PeerFailedError, message, missing, WORLD, "setup", is_loss=True))
-
     def _compare(self, notes: dict[int, Any]) -> None:
         job = self._job
         job.roster = Roster(job.rank, {rank: Identity(*note[0]) for rank, note in notes.items()})
@@ -216,3 +206,36 @@ class Launch:
         with failing_the_job(job, wait):
             connect_natively(job, connect)
         job.ledger.end(wait)
+
+
+class _Absentees:
+    """Tells the ranks that will never come to the first meeting from those that are late."""
+
+    def __init__(self, job: Job, site: Site, wait: Wait, heartbeat_timeout: float | None) -> None:
+        self._job = job
+        self._site = site
+        self._wait = wait
+        self._patience = max(heartbeat_timeout or math.inf, _ARRIVAL_SECONDS)
+        self._looked_at = -math.inf
+        self._suspects: set[int] = set()
+
+    def look(self) -> None:
+        wait, roster = self._wait, self._site.former_roster
+        if roster is not None and (ended := roster.ended(wait.peers)):
+            self._fail(ended, f"{roster.describe(ended)} is gone: its process has ended since the last run.")
+        if self._job.rank != 0 or wait.waited < self._looked_at + self._patience or self._patience == math.inf:
+            return
+        # A rank that has reached the store comes to the meeting at once.
+        earlier, self._suspects, self._looked_at = self._suspects, self._job.ask(self._find_suspects), wait.waited
+        if lost := earlier & self._suspects:
+            how = f"reached the store and then died or froze: no word for {self._patience:g} s."
+            self._fail(lost, f"{name_ranks(lost)} {how}")
+
+    def _find_suspects(self, board: Board) -> set[int]:
+        store, missing = self._site.store, set(self._wait.peers) - board.arrivals(self._wait.key)
+        assert store is not None
+        own = count_jobs(store, 0)
+        return {rank for rank in missing if self._site.all_have_connected or count_jobs(store, rank) >= own}
+
+    def _fail(self, ranks: Iterable[int], message: str) -> NoReturn:
+        self._job.fail_and_raise(Cause(PeerFailedError, message, tuple(sorted(ranks)), WORLD, "setup", is_loss=True))

@@ -31,7 +31,7 @@ class Lifetime(_lightning.Attachable):
         self._lineage = None
         self._recovery_timeouts = []
         self._is_terminating = False
-        self._runs, self._has_unwound, self._shared_error = 0, False, None
+        self._has_unwound, self._seen_error = False, None
         self._lease = scope.lease()
         self._strategies = weakref.WeakSet()
         self._own_group = WORLD
@@ -79,7 +79,7 @@ class Lifetime(_lightning.Attachable):
                 lambda: may_stop and (self._scope.is_stop_requested or self._is_terminating),
             )
         if recovery is not None:
-            self._runs = 0
+            _lightning.forget_runs()
             for strategy in self._strategies:
                 _lightning.renumber(self, strategy)
         return recovery
@@ -111,8 +111,7 @@ class Lifetime(_lightning.Attachable):
     def _meet_early(self, device: torch.device, store: Store, rank: int, size: int, seconds: float) -> Store:
         if self._is_open():
             return store
-        site = _site.ahead_of_default_group(store, rank, size, self._settings.timeout or seconds, device)
-        self._open(replace(site, all_have_connected=site.store_host is not None), Session.meet)
+        self._open(_site.after_rendezvous(store, rank, size, self._settings.timeout or seconds, device), Session.meet)
         assert self._session is not None
         return self._session.site.store or store
 

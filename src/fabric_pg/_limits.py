@@ -28,7 +28,8 @@ def require_descriptors(peers: int) -> None:
     """For a whole job. Raises the process's soft limit if the job may come near it."""
     if (limit := _raise_descriptor_limit(_MESHES * peers + _SPARE)) < 2 * peers + _SPARE:
         raise ValueError(
-            f"Gloo needs about {2 * peers} sockets, and `ulimit -n` is {limit}. Raise it, or connect with `lazy_init`."
+            f"Gloo needs about {2 * peers} sockets beside {_SPARE} descriptors for the program, and `ulimit -n` is "
+            f"{limit}. Raise it, or connect with `lazy_init`."
         )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.metric import jit_distributed_available
 
-from fabric_pg._compat import not_compiled
+from fabric_pg._compat import not_compiled, skip_frame
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._ops.atomicity import all_or_nothing
 from fabric_pg._ops.channel import Channel
@@ -73,7 +74,13 @@ class MetricBinding:
         self._fetched: States | None = None
         self._is_paused = False
 
+    @skip_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # `copy.copy` of a metric shares this object, which would sync the original and leave the copy's value local.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not self._metric and isinstance(caller, Metric) and vars(caller).get(self._method) is self:
+            vars(caller)[self._method] = MetricBinding(self._group, caller, self._method, self._was_loaded)
+            return getattr(caller, self._method)(*args, **kwargs)
         run = self._sync if self._method == "sync" else self._compute if self._method == "compute" else self._on_batch
         return run(*args, **kwargs)
 

@@ -15,7 +15,7 @@ from fabric_pg._by_value import ByValue, open_channel_of, operation
 from fabric_pg._compat import FORWARD_AD, PROFILER, count_dispatch_modes, is_jit_tracing
 from fabric_pg._interface import CollectibleGroup, Collective
 from fabric_pg._ops import in_place, objects
-from fabric_pg._ops.atomicity import all_or_nothing, complete
+from fabric_pg._ops.atomicity import Stage, all_or_nothing, complete, progress
 from fabric_pg._ops.plan import Plan
 from fabric_pg._ops.reductions import as_reduction
 from fabric_pg._ops.repeats import Repeats
@@ -24,6 +24,8 @@ from fabric_pg._transports.c10d import REDUCE_OPS
 from fabric_pg._transports.protocol import Call
 
 T = TypeVar("T")
+
+_EXCHANGING = Stage.EXCHANGING
 
 Op = str | ReduceOp | ReduceOp.RedOpType
 Tensors = list[Tensor]
@@ -57,6 +59,7 @@ class Operations(ByValue, Collective):
             or FORWARD_AD._current_level >= 0
             or is_jit_tracing()
             or count_dispatch_modes()
+            or progress.stage is _EXCHANGING
         ):
             try:
                 if (result := repeats.run(plan, arguments, timeout)) is not NotImplemented:

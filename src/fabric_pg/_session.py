@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,10 @@ from fabric_pg._control.board import client_behind
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.job import Job, format_error
+from fabric_pg._control.ledger import Wait
 from fabric_pg._control.process_exit import ExitHook, is_failure, set_the_exit_code
 from fabric_pg._control.symptoms import fail_because_of
+from fabric_pg._control.waiting import failing_the_job, meet
 from fabric_pg._hosting import StoreHost
 from fabric_pg._launch import Launch
 from fabric_pg._network.hanging_up import hang_up_on
@@ -37,10 +39,11 @@ from fabric_pg._ops.channel import Channel
 from fabric_pg._scope import Scope
 from fabric_pg._settings import NODE, WORLD, Settings
 from fabric_pg._settlement import Settlement
-from fabric_pg._site import Site
+from fabric_pg._site import Site, note_job
 from fabric_pg._threads import Deadline, all_at_once
 from fabric_pg._transports.c10d import abort_group
 from fabric_pg._transports.process_groups import ABORTED, OwnedGroup, keep_forever, keep_from_the_exit
+from fabric_pg._transports.protocol import Call
 from fabric_pg._watch import Watch
 
 log = logging.getLogger("fabric_pg")
@@ -64,6 +67,8 @@ class Session:
         self.former_groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._device_mesh: DeviceMesh | None = None
         self._steps: Channel | None = None
+        self._borrowed: weakref.ref[ProcessGroup] | None = None
+        self._exchanges = 0
         self._pid = os.getpid()
         self._closing = threading.RLock()
         self._is_closed = False
@@ -82,6 +87,11 @@ class Session:
     @property
     def has_gloo(self) -> bool:
         return isinstance(self.launch.binding, Binding)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the default group on which it runs has been destroyed or replaced."""
+        return self._borrowed is not None and (dist.group.WORLD is None or self._borrowed() is not dist.group.WORLD)
 
     @property
     def is_in_use(self) -> bool:
@@ -191,6 +201,26 @@ class Session:
         """A barrier of the world that is meant to be long, and so neither warns nor times out."""
         self.channel().run(lambda: in_place.named_barrier(op, is_quiet=True), _FOREVER)
 
+    def exchange(self, op: str, note: Any) -> dict[int, Any]:
+        """Everybody's note, by way of the store. Every rank makes the same calls of this."""
+        job, self._exchanges = self.job, self._exchanges + 1
+        if job.line is None:
+            return {job.rank: note}
+        job.raise_if_failed()
+        wait = Wait(WORLD, f"exchange-{self._exchanges}", Call(op, number=0), tuple(range(job.size)), self.patience)
+        job.ledger.begin(wait)
+        with failing_the_job(job, wait):
+            notes = meet(job, wait, note)
+        job.ledger.end(wait)
+        job.ledger.forget_group(wait.key)
+        return notes
+
+    @property
+    def patience(self) -> float:
+        """For a rank that is late between two runs, which Lightning would wait for with its own timeout."""
+        default = dist.group.WORLD
+        return max(self.site.launch_timeout, (default is not None and _compat.timeout_of(default)) or 0)
+
     def meet_before_step(self) -> None:
         """A barrier on the CPU that no call of the program's can pair with. It has the default group's timeout."""
         self.job.raise_if_failed()
@@ -240,6 +270,9 @@ class Session:
             self.job, site, self.settings, self.launch.prefix, self.launch.binding, self.launch.anchors
         )
         scope.open(self._connector, self._get_device_mesh)
+        note_job(site, self.job.roster)
+        if site.default_group == "borrowed":
+            self._borrowed = weakref.ref(cast(ProcessGroup, dist.group.WORLD))
         default = None if site.default_group == "none" else dist.group.WORLD
         if default is not None and _compat.backend_name(default) != site.backend:
             default = None

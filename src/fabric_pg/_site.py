@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -13,7 +14,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
-from torch.distributed import Store, TCPStore
+from torch.distributed import PrefixStore, ProcessGroup, Store, TCPStore
 
 from fabric_pg import _compat
 from fabric_pg._arguments import as_integer
@@ -31,6 +32,9 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
 # Ranks start at different times, which says nothing about how long one operation may take.
 _LAUNCH_SECONDS = 60.0
+
+# By default group: the store of the last job on it, and its ranks.
+_FORMER_JOBS: "weakref.WeakKeyDictionary[ProcessGroup, tuple[Store, Roster]]" = weakref.WeakKeyDictionary()
 
 
 class Heritage(NamedTuple):
@@ -62,6 +66,10 @@ class Site:
     heritage: Heritage | None = None
     # Whether torch has made rank 0 wait until all ranks had connected to its store.
     all_have_connected: bool = False
+    # Of the last job on the same default group.
+    former_roster: Roster | None = None
+    # Whether `store` is known to hold no keys of workers that torchrun has ended.
+    is_of_this_attempt: bool = False
 
     @property
     def launch_timeout(self) -> float:
@@ -82,10 +90,10 @@ class Site:
 
     def for_this_attempt(self, warn_after: float | None) -> "Site":
         """Every rank calls this. torchrun's store still has the keys of the workers that it has restarted."""
-        if (store := self.store) is None or self.size == 1 or not _is_the_agents(store):
+        if (store := self.store) is None or self.size == 1 or self.is_of_this_attempt or not _is_the_agents(store):
             return self
         join = functools.partial(join_attempt, store, self.rank, self.size, self.launch_timeout, warn_after)
-        return replace(self, store=_interruptibly(join))
+        return replace(self, store=_interruptibly(join), is_of_this_attempt=True)
 
     def owning_default_group(self, store: Store, backend: str | None = None, **arguments: Any) -> "Site":
         return replace(self, store=store, default_group="owned", init_arguments={"backend": backend, **arguments})
@@ -96,16 +104,34 @@ def on_default_group(backend: str | None, timeout: float | None, device: torch.d
     group = dist.group.WORLD
     assert group is not None
     backend = backend or _compat.backend_name(group)
+    store, roster = _FORMER_JOBS.get(group, (None, None))
     return Site(
         rank=group.rank(),
         size=group.size(),
-        store=_compat.default_store(),
+        store=store or _compat.default_store(),
         timeout=timeout or _compat.timeout_of(group) or DEFAULT_TIMEOUT,
         backend=backend,
         default_group="borrowed",
         is_attached=device is not None,
         device_type=device.type if device else _device_type(backend),
+        former_roster=roster,
+        is_of_this_attempt=store is not None,
     )
+
+
+def note_job(site: Site, roster: Roster) -> None:
+    """For the next job on the default group, which may belong to another collective."""
+    if site.default_group == "borrowed" and site.store is not None and dist.group.WORLD is not None:
+        _FORMER_JOBS[dist.group.WORLD] = (site.store, roster)
+
+
+def after_rendezvous(store: Store, rank: int, size: int, timeout: float, device: torch.device) -> Site:
+    """A job of ours can keep a store alive that torch has let go of, and then torch finds its old keys in it."""
+    if _is_the_agents(store):
+        return ahead_of_default_group(store, rank, size, timeout, device)
+    count = store.add(f"fabric_pg/default-groups/{rank}", 1)
+    site = ahead_of_default_group(PrefixStore(f"default-group-{count}", store), rank, size, timeout, device)
+    return replace(site, all_have_connected=count == 1 and is_served(store))
 
 
 def ahead_of_default_group(store: Store, rank: int, size: int, timeout: float, device: torch.device) -> Site:

@@ -36,7 +36,7 @@ class Watch:
         process_groups: Callable[[], list[ProcessGroup]],
     ) -> None:
         self.stop_agreement = StopAgreement(job)
-        self.unanimity = Unanimity(job, process_groups)
+        self.unanimity = Unanimity(job, process_groups, settings.teardown_timeout / 2)
         self._job = job
         self._settings = settings
         self._request_stop = request_stop

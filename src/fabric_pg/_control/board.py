@@ -28,18 +28,19 @@ def is_served(store: Store) -> bool:
     return client_behind(store) is not None
 
 
-def own_connection(store: Store) -> Store:
+def own_connection(store: Store, is_shared: bool = False) -> Store:
     """A `TCPStore` client takes one request at a time, so another thread's wait would block ours.
 
-    Use it sparingly: torch looks up the peer's name for each connection, which can take seconds.
+    Use it sparingly: torch looks up the peer's name for each connection, which can take seconds. With `is_shared`
+    it gives the same keys on the connection that there is.
     """
     if (client := client_behind(store)) is None:
         return store
     if hasattr(store, "clone"):
-        return cast(Store, store.clone())
+        return store if is_shared else cast(Store, store.clone())
     # Before 2.8, torch does not tell a store's prefixes, so a name that is kept under them stands in.
     name = store.compare_set("fabric_pg/name", "", uuid.uuid4().hex).decode()
-    return PrefixStore(name, TCPStore(client.host, client.port))
+    return PrefixStore(name, client if is_shared else TCPStore(client.host, client.port))
 
 
 def count_jobs(store: Store, rank: int, add: int = 0) -> int:
@@ -48,18 +49,14 @@ def count_jobs(store: Store, rank: int, add: int = 0) -> int:
 
 
 class Board:
-    def __init__(self, store: Store, prefix: str, rank: int) -> None:
+    def __init__(self, store: Store, prefix: str, rank: int, is_shared: bool = False) -> None:
         self.prefix = prefix
-        self._store = PrefixStore(prefix, store)
+        self._store = PrefixStore(prefix, own_connection(store, is_shared))
         self._rank = rank
 
     @classmethod
-    def of_next_job(cls, store: Store, rank: int) -> "Board":
-        return cls(store, f"fabric_pg/{count_jobs(store, rank, add=1)}", rank)
-
-    @property
-    def is_of_first_job(self) -> bool:
-        return self.prefix == "fabric_pg/1"
+    def of_next_job(cls, store: Store, rank: int, is_shared: bool = False) -> "Board":
+        return cls(store, f"fabric_pg/{count_jobs(store, rank, add=1)}", rank, is_shared)
 
     def alarms(self) -> int:
         """Goes up with a failure and with each roll call, so that a quiet tick is one request."""
@@ -95,6 +92,14 @@ class Board:
 
     def reports(self, ranks: Iterable[int], is_full: bool = False) -> dict[int, Report]:
         return self._read("full-report" if is_full else "report", ranks)
+
+    def note_ending(self, ending: Any) -> None:
+        """Of this rank's latest run."""
+        self._write("ending", ending)
+        self.count("ended", add=1)
+
+    def endings(self, ranks: Iterable[int]) -> dict[int, Any]:
+        return self._read("ending", ranks)
 
     def put(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))

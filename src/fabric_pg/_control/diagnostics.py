@@ -4,6 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from torch.distributed import DistNetworkError
+
 log = logging.getLogger("fabric_pg")
 
 _logged: set[str] = set()
@@ -14,6 +16,9 @@ def logging_errors(activity: str) -> Iterator[None]:
     """An exception ends the block alone. That of each `activity` is logged once in a process."""
     try:
         yield
+    except DistNetworkError:
+        # That is the loss of the store, and no error of ours.
+        raise
     except Exception as error:
         log_once(activity, error)
 

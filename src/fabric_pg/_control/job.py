@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar, cast
 
 from torch.distributed import ProcessGroup, Store
 
-from fabric_pg._control.board import FAILED, LEFT, Board, own_connection
+from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.diagnostics import logging_errors
 from fabric_pg._control.ledger import Ledger, Report
@@ -67,6 +67,8 @@ class Job:
         self.failed_at = 0.0
         self.ended_at_failure: list[int] = []
         self.has_lost_store = False
+        # Whether some rank had closed the job in good order before it failed.
+        self.had_departures = False
         self.generation = 0
         # After a suspension, how many of a peer's heartbeats are yet to show that the job has not gone on without us.
         self.beats_to_hear = 0
@@ -89,8 +91,8 @@ class Job:
             require_room(self.rank, sockets=_OWN_SOCKETS, threads=_OWN_THREADS)
         except OSError as error:
             # The peers must hear of it, and there may be no thread or socket to tell them with but the caller's.
-            raise Board.of_next_job(store, self.rank).publish(self.cause_for(error)).error() from None
-        self.line = Line(lambda: Board.of_next_job(own_connection(store), self.rank), self.lose_store, self.fail_with)
+            raise Board.of_next_job(store, self.rank, is_shared=True).publish(self.cause_for(error)).error() from None
+        self.line = Line(lambda: Board.of_next_job(store, self.rank), self.lose_store, self.fail_with)
 
     @property
     def is_own_process(self) -> bool:
@@ -203,9 +205,13 @@ class Job:
             self.failed_at = time.monotonic()
             abort, self.failure = self._abort, cause
             if self.line is not None:
-                self.line.submit_last(lambda board: board.beat(FAILED))
+                self.line.submit_last(self._sign_off)
             self._aborting = Task("abort", lambda: abort(cause), may_run_inline=True)
         log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
+
+    def _sign_off(self, board: Board) -> None:
+        self.had_departures = board.departures() > 0
+        board.beat(FAILED)
 
     def lose_store(self, how: str) -> None:
         self.has_lost_store = True

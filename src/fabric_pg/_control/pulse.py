@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from fabric_pg._control import blame
 from fabric_pg._control.board import FAILED, LEFT, Board
 from fabric_pg._control.cause import Cause
+from fabric_pg._control.diagnostics import logging_errors
 from fabric_pg._control.job import Job
 
 _TICKS_PER_BEAT = 5
@@ -70,11 +71,17 @@ class Pulse:
                 return
             self._due = self._errands
             self._answer(board, alarms)
-        self._due = [errand for errand in self._due if errand(board)]
+        self._due = [errand for errand in self._due if self._run(errand, board)]
         if is_beat:
             self._end_hopeless_waits(board)
             if cause := job.find_dead_neighbours(board) or self._listen_to_successor(board):
                 job.accept(board.publish(cause))
+
+    @staticmethod
+    def _run(errand: Errand, board: Board) -> bool:
+        with logging_errors("answer another rank"):
+            return errand(board)
+        return True
 
     def _answer(self, board: Board, alarms: int) -> None:
         self._alarms = alarms

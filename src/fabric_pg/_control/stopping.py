@@ -10,9 +10,11 @@ import math
 
 from fabric_pg._control.board import Board
 from fabric_pg._control.job import Job
+from fabric_pg._control.ledger import Wait
 from fabric_pg._control.waiting import roll_call_seconds
 from fabric_pg._errors import CollectiveError, GroupClosedError
 from fabric_pg._threads import Deadline
+from fabric_pg._transports.protocol import Call
 
 # The number of the run, and then the place in it. Later points are greater, and mean the same on all ranks.
 _Point = tuple[float, ...]
@@ -22,13 +24,15 @@ class StopAgreement:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._run = 0
+        self._timeout = math.inf
         self._passed: _Point = (0,)
         # These two belong to the store's thread: the last run for which it has answered, and the results.
         self._answered = 0
         self._furthest: dict[int, _Point] = {0: ()}
 
-    def begin_run(self) -> None:
+    def begin_run(self, timeout: float) -> None:
         """Every rank calls this."""
+        self._timeout = timeout
         self._run += 1
         self._passed = (self._run,)
 
@@ -56,7 +60,13 @@ class StopAgreement:
         self._passed = point = (self._run, *place)
         if not self.is_requested:
             return False
-        self._await_answers(Deadline(math.inf))
+        job = self._job
+        wait = Wait("world", "stop", Call("the agreement on SIGTERM"), tuple(range(job.size)), self._timeout)
+        job.ledger.begin(wait)
+        try:
+            self._await_answers(Deadline(math.inf))
+        finally:
+            job.ledger.end(wait)
         return point > self._furthest[self._run]
 
     def visit(self, board: Board) -> bool:

@@ -27,12 +27,10 @@ class Attachable(ABC):
     _is_terminating: bool
     # Those that have run on it, and that a recovery must tell of the new ranks.
     _strategies: "weakref.WeakSet[Any]"
-    # How many runs on several ranks have begun, since the last call of `recover`.
-    _runs: int
     # Whether an exception has ended a launched function, whose groups may then be open still.
     _has_unwound: bool
-    # The id of an exception that is leaving a Trainer on all ranks.
-    _shared_error: int | None
+    # The id of an exception that has left a Trainer's run, and is on its way to the `on_exception` hooks.
+    _seen_error: int | None
 
     @abstractmethod
     def __getitem__(self, name: str) -> Group: ...

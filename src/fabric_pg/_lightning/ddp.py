@@ -68,9 +68,12 @@ class _ForwardGuard(Guard):
         return functools.partial(getattr(type(module := self._module()), self._name), module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call_untraced(*args, **kwargs)
+        return self._guard(*args, **kwargs)
 
-    _call_untraced = _compat.not_compiled(Guard.__call__)
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved or copied module gets the plain method back, and no private name of ours."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fabric_pg._compat import is_observed
+from fabric_pg._compat import is_observed, not_compiled
 from fabric_pg._control.job import Job
 from fabric_pg._control.signals import ARRIVALS
 from fabric_pg._control.symptoms import cause_behind
@@ -18,6 +18,12 @@ _ONE_PACKET = 1024
 
 class Guard(Hook):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_traced_alone:
+            return self._trace_original(*args, **kwargs)
+        return self._guard(*args, **kwargs)
+
+    @not_compiled
+    def _guard(self, *args: Any, **kwargs: Any) -> Any:
         job = self._collective._job()
         if job is None or (job.size == 1 and not self._collective._is_open()):
             return self._original(*args, **kwargs)

@@ -4,9 +4,20 @@ import contextlib
 import operator
 import sys
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from fabric_pg._lightning.attachable import Attachable
+
+_PACKAGES = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
+
+
+def package_of(owner: Any) -> str:
+    """Of a Fabric or Trainer, or of a subclass."""
+    modules = (base.__module__ for base in reversed(type(owner).__mro__))
+    return next(package for module in modules for package in _PACKAGES if module.startswith(f"{package}."))
 
 
 @contextlib.contextmanager
@@ -39,10 +50,9 @@ class Hook:
     def _original(self) -> Any:
         if self._previous is not None:
             return self._previous
-        kind = type(self._target)
-        method = next(vars(base)[self._name] for base in kind.__mro__ if self._name in vars(base))
+        method = self._method_of_class()
         # A mock, or another callable object on the class, is not bound.
-        return method.__get__(self._target, kind) if hasattr(type(method), "__get__") else method
+        return method.__get__(self._target, type(self._target)) if hasattr(type(method), "__get__") else method
 
     # Lightning looks here to see whether a strategy overrides the method.
     __wrapped__ = _original
@@ -50,6 +60,30 @@ class Hook:
     @property
     def __name__(self) -> str:
         return self._name
+
+    def __eq__(self, other: object) -> bool:
+        """`self.log` refuses a reduction that differs from the last, which in a loaded Trainer is the plain method."""
+        return bool(self._original == (other._original if isinstance(other, Hook) else other))
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    @property
+    def _is_traced_alone(self) -> bool:
+        """Whether `torch.compile` is tracing a job of one rank, whose graph we have no reason to break."""
+        return is_dynamo_compiling() and ((job := self._collective._job()) is None or job.size == 1)
+
+    def _trace_original(self, *args: Any, **kwargs: Any) -> Any:
+        # `torch.compile` would look a bound method up on the instance again, and find this hook.
+        if self._previous is None and isinstance(method := self._method_of_class(), FunctionType):
+            return method(self._target, *args, **kwargs)
+        return self._original(*args, **kwargs)
+
+    def _method_of_class(self) -> Any:
+        for base in type(self._target).__mro__:
+            if self._name in base.__dict__:
+                return base.__dict__[self._name]
+        raise AttributeError(self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._previous is not None:

@@ -16,7 +16,7 @@ from fabric_pg._lightning.children import supervise
 from fabric_pg._lightning.data_parallel import EvaluationSetUp, require_ddp, shard_samplers
 from fabric_pg._lightning.ddp import SetUpGuard
 from fabric_pg._lightning.guards import BarrierGuard, BroadcastGuard, DecisionGuard, HarmlessGuard
-from fabric_pg._lightning.hook import Hook, put_hooks
+from fabric_pg._lightning.hook import Hook, package_of, put_hooks
 from fabric_pg._lightning.long_waits import PrepareData, RankZeroFirst
 from fabric_pg._lightning.named_groups import GatherGuard, ReduceGuard
 from fabric_pg._lightning.renumbering import Print, renumber
@@ -27,11 +27,9 @@ from fabric_pg._network.routes import warn_if_unknown
 from fabric_pg._network.steering import steering_gloo
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 
-PACKAGES = ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
-
 
 def attach(collective: Attachable, owner: Any, strategy: Any) -> None:
-    package = _package_of(owner)
+    package = package_of(owner)
     hooks = _hooks_on_strategy(owner, strategy)
     if _is_fabric(owner):
         hooks += [(_Launched, owner, "_wrap_with_setup"), (RankZeroFirst, owner, "rank_zero_first")]
@@ -71,14 +69,8 @@ def _hooks_on_strategy(owner: Any, strategy: Any) -> list[tuple[type[Hook], Any,
     return hooks
 
 
-def _package_of(owner: Any) -> str:
-    """Such as 'lightning.fabric' or 'pytorch_lightning'."""
-    modules = (base.__module__ for base in reversed(type(owner).__mro__))
-    return next(package for module in modules for package in PACKAGES if module.startswith(f"{package}."))
-
-
 def _is_fabric(owner: Any) -> bool:
-    return _package_of(owner).endswith("fabric")
+    return package_of(owner).endswith("fabric")
 
 
 def unsupported(package: str, missing: list[str]) -> RuntimeError:
@@ -128,8 +120,9 @@ class Attachment(Hook):
 class _Open(Hook):
     def __call__(self) -> None:
         strategy, collective = self._target, self._collective
+        former_stores = []
         if not _is_alone(strategy):
-            sweeps.prepare_for_run(collective)
+            former_stores = sweeps.prepare_for_run(collective)
             if not dist.is_initialized():
                 warn_if_unknown(strategy.cluster_environment.main_address)
             supervise(strategy.launcher, collective._settings.teardown_timeout)
@@ -150,6 +143,7 @@ class _Open(Hook):
         except BaseException as error:
             report(collective, error, close=True)
             raise
+        former_stores.clear()
         collective._open_attached(strategy.root_device, alone=not has_group)
         if has_group:
             sweeps.note_run(collective)
@@ -164,11 +158,12 @@ class _Launched(Attachment):
             result = self._original(function, *args, **kwargs)
         except BaseException as error:
             collective._has_unwound = True
-            if not sweeps.all_have_raised(collective, self._owner.strategy, error):
+            if not sweeps.leaves_ranks_in_step(collective, self._owner.strategy, error):
                 report(collective, error, close=True, is_done=True)
             raise
         # After a bare `launch()` the job goes on until the process ends.
         if getattr(function, "__name__", None) != "_do_nothing":
+            sweeps.finish_run(collective)
             report(collective, None, close=True, is_done=True)
         return result
 
@@ -181,27 +176,32 @@ class _Run(Attachment):
         put_hooks(collective, trainer, [(PrepareData, trainer._data_connector, "prepare_data")])
         try:
             with stopping_on_sigterm(collective, trainer):
-                return self._original(*args, **kwargs)
+                result = self._original(*args, **kwargs)
         except BaseException as error:
             end_worker_on_sigterm(collective, trainer, error)
+            collective._seen_error = id(error)
             # The Tuner ends its trial runs with an exception.
-            if is_failure(error) and type(error).__name__ != "_TunerExitException":
-                if sweeps.all_have_raised(collective, trainer.strategy, error):
-                    collective._shared_error = id(error)
-                else:
-                    # A Trainer ignores a second Ctrl+C during its hooks, and only an open job can change that.
-                    report(collective, error, close=not isinstance(error, KeyboardInterrupt))
+            if not is_failure(error) or type(error).__name__ == "_TunerExitException":
+                sweeps.finish_run(collective)
+            elif not sweeps.leaves_ranks_in_step(collective, trainer.strategy, error):
+                # A Trainer ignores a second Ctrl+C during its hooks, and only an open job can change that.
+                report(collective, error, close=not isinstance(error, KeyboardInterrupt))
             raise
+        sweeps.finish_run(collective)
+        return result
 
 
 class _OnException(Hook):
     """Also sees the exceptions that a Trainer raises before `_run`, such as for a missing checkpoint."""
 
     def __call__(self, exception: BaseException) -> None:
-        collective = self._collective
+        strategy, collective = self._target, self._collective
         self._original(exception)
-        is_shared, collective._shared_error = collective._shared_error == id(exception), None
-        if is_shared or not is_failure(exception) or collective._session is None:
+        was_seen, collective._seen_error = collective._seen_error == id(exception), None
+        if not is_failure(exception):
             return
-        if not sweeps.all_have_raised(collective, self._target, exception):
-            collective._session.close(exception)
+        if not (was_seen or _is_alone(strategy)):
+            sweeps.count_run()
+            sweeps.leaves_ranks_in_step(collective, strategy, exception)
+        if (session := collective._session) is not None and not session.watch.unanimity.is_unwinding:
+            session.close(exception)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from fabric_pg._compat import not_compiled
 from fabric_pg._errors import CollectiveError
 from fabric_pg._lightning.hook import Hook
 
@@ -13,6 +14,7 @@ log = logging.getLogger("fabric_pg")
 
 
 class _Settling(Hook):
+    @not_compiled
     def _settle(self) -> None:
         session = self._collective._session
         if session is None or session.job.size == 1 or not (session.is_open or session.job.failure):
@@ -28,13 +30,15 @@ class StepGuard(_Settling):
     """A Trainer's optimizer gets the forward and the backward pass as a closure, and steps right after it."""
 
     def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_traced_alone:
+            return self._trace_original(optimizer, *args, **kwargs)
         if args:
             args = (functools.partial(self._run_closure, args[0]), *args[1:])
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = functools.partial(self._run_closure, kwargs["closure"])
         else:
             self._settle()
-        return self._original(optimizer, *args, **kwargs)
+        return self._trace_original(optimizer, *args, **kwargs)
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         loss = closure()

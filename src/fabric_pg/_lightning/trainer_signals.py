@@ -14,7 +14,7 @@ from typing import Any
 from fabric_pg._control.signals import ARRIVALS, has_only_our_handlers
 from fabric_pg._control.stopping import StopAgreement
 from fabric_pg._lightning.attachable import Attachable
-from fabric_pg._lightning.hook import Hook
+from fabric_pg._lightning.hook import Hook, package_of
 from fabric_pg._lightning.reporting import report
 
 log = logging.getLogger("fabric_pg")
@@ -57,13 +57,9 @@ def end_worker_on_sigterm(collective: Attachable, trainer: Any, error: BaseExcep
     """A spawned or forked worker would run no hook and exit with 0, and its parent would wait for a result for ever."""
     is_worker = hasattr(trainer.strategy.launcher, "_collect_rank_zero_results")
     if is_worker and type(error).__name__ == "SIGTERMException":
-        sys.modules[f"{_package_of(trainer)}.trainer.call"]._interrupt(trainer, error)
+        sys.modules[f"{package_of(trainer)}.trainer.call"]._interrupt(trainer, error)
         report(collective, None, close=True)
         raise SystemExit(128 + signal.SIGTERM) from error
-
-
-def _package_of(trainer: Any) -> str:
-    return type(trainer._signal_connector).__module__.partition(".trainer.")[0]
 
 
 class _Stop:
@@ -79,7 +75,7 @@ class _Stop:
         session = self.collective._session
         if self.trainer.state.fn == "fit" and session is not None and session.is_open and session.job.size > 1:
             self.agreement = session.watch.stop_agreement
-            self.agreement.begin_run()
+            self.agreement.begin_run(session.patience)
 
     def raise_if_due(self, phase: _Phase) -> None:
         if self.agreement is None:
@@ -88,7 +84,7 @@ class _Stop:
             self._step += 1
         if self.agreement.is_due(self._step, phase) and not self._is_put_off(phase):
             self.trainer._signal_connector.received_sigterm = True
-            raise sys.modules[f"{_package_of(self.trainer)}.utilities.exceptions"].SIGTERMException
+            raise sys.modules[f"{package_of(self.trainer)}.utilities.exceptions"].SIGTERMException
 
     def _is_put_off(self, phase: _Phase) -> bool:
         """A program that made SIGTERM a stop signal gets one step to see `agree_to_stop()` and set `should_stop`."""

@@ -39,7 +39,7 @@ class _Progress(threading.local):
     stage = Stage.IDLE
 
 
-_progress = _Progress()
+progress = _Progress()
 
 
 def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_message: bool = False) -> Callable[[F], F]:
@@ -50,9 +50,9 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_message: bool = F
 
     @not_compiled
     def settle(owner: Any, error: BaseException) -> None:
-        if _progress.stage is Stage.COMPLETE or (peers := peers_of(owner)) is None:
+        if progress.stage is Stage.COMPLETE or (peers := peers_of(owner)) is None:
             return
-        if _progress.stage is Stage.EXCHANGING:
+        if progress.stage is Stage.EXCHANGING:
             peers.fail_with(error)
         elif not is_message:
             peers.skip_call()
@@ -65,15 +65,15 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_message: bool = F
         @functools.wraps(function)
         def operation(*args: Any, **kwargs: Any) -> Any:
             # No function may be called outside the `try`: each call is a chance for a signal handler to raise.
-            outer = _progress.stage
+            outer = progress.stage
             try:
-                _progress.stage = Stage.PREPARING
+                progress.stage = Stage.PREPARING
                 return _run(function, args, kwargs, outer)
             except BaseException as error:
                 settle(args[0], error)
                 raise
             finally:
-                _progress.stage = outer
+                progress.stage = outer
 
         return cast(F, operation)
 
@@ -81,16 +81,16 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_message: bool = F
 
 
 def begin_exchange() -> None:
-    _progress.stage = Stage.EXCHANGING
+    progress.stage = Stage.EXCHANGING
 
 
 def complete() -> None:
     """Call it after the last exchange, if what follows may well raise."""
-    _progress.stage = Stage.COMPLETE
+    progress.stage = Stage.COMPLETE
 
 
 def require_no_call_under_way() -> None:
-    if _progress.stage is Stage.EXCHANGING:
+    if progress.stage is Stage.EXCHANGING:
         raise nested_call_error()
 
 
@@ -114,5 +114,5 @@ def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         # The exception may have come on the way into or out of a `no_grad` block.
         torch.set_grad_enabled(has_grad)
         raise
-    _progress.stage = Stage.COMPLETE
+    progress.stage = Stage.COMPLETE
     return result
