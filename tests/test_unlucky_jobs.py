@@ -270,7 +270,8 @@ def test_a_rank_that_dies_in_a_setup_of_its_own_is_named():
     def work(rank):
         if rank:
             # Its second look at its host is for the note that it brings to the first meeting.
-            socket.gethostname = lambda calls=itertools.count(): "host" if next(calls) < 1 else (time.sleep(1), die())
+            calls = itertools.count()
+            socket.gethostname = lambda: "host" if next(calls) < 1 else (time.sleep(1), die())
         TorchCollective(heartbeat_timeout=3).setup(backend="gloo")
 
     error = endings_of_processes(work, 2)[0].error

@@ -33,6 +33,7 @@ class Line:
         # Unlike `Queue`, safe to use from a signal handler.
         self._requests: queue.SimpleQueue[Outcome[Any] | None] = queue.SimpleQueue()
         self._routine: tuple[Callable[[Board], None], float] | None = None
+        self._due = 0.0
         self._thread = Task("store", self._serve)
 
     def submit(self, request: Callable[[Board], T]) -> Outcome[T | None]:
@@ -40,8 +41,9 @@ class Line:
         self._requests.put(outcome)
         return outcome
 
-    def repeat(self, request: Callable[[Board], None], seconds: float) -> None:
-        """Make this request now and then again after each pause, however many others are waiting."""
+    def repeat(self, request: Callable[[Board], None], seconds: float, delay: float) -> None:
+        """Make this request after `delay`, and then again after each pause, however many others are waiting."""
+        self._due = time.monotonic() + delay
         self._routine = (request, seconds)
         self.submit(lambda board: None)
 
@@ -62,14 +64,13 @@ class Line:
         return board if has_ended else None
 
     def _serve(self) -> None:
-        due = 0.0
         while True:
-            if self._routine is not None and time.monotonic() >= due:
+            if self._routine is not None and time.monotonic() >= self._due:
                 with logging_errors("look into the job's store"):
                     self._run(self._routine[0])
-                due = time.monotonic() + self._routine[1]
+                self._due = time.monotonic() + self._routine[1]
             try:
-                outcome = self._requests.get(timeout=self._routine and max(due - time.monotonic(), 0))
+                outcome = self._requests.get(timeout=self._routine and max(self._due - time.monotonic(), 0))
             except queue.Empty:
                 continue
             if outcome is None:

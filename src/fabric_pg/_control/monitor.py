@@ -45,7 +45,8 @@ class Monitor:
         self._inquiries = Inquiries(job, warn_after)
         self._stopped = threading.Event()
         self._ticked_at = time.monotonic()
-        job.line.repeat(self.pulse.visit, self.pulse.interval)
+        # The ranks start together. Taking turns, one of them sees an alarm soon.
+        job.line.repeat(self.pulse.visit, self.pulse.interval, delay=self.pulse.interval * job.rank / job.size)
         self._thread = Task("monitor", self._run)
 
     @property

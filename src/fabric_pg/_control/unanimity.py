@@ -5,7 +5,6 @@ aborted.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -48,19 +47,26 @@ class Unanimity:
     def finish(self) -> None:
         """For a run without an exception. It waits for nothing."""
         assert self._job.line is not None
-        self._job.line.submit(self._end_run(self._measure(patience=0)))
+        ending = [self._end_run(), self._count()._replace(is_idle=_compat.is_gloo_known_to_be_idle())]
+        self._job.line.submit(lambda board: board.note_ending(ending))
 
     def confirm(self, error: Exception) -> bool:
         """Whether all ranks end the run in time and in step. If not, the first to raise has failed the job."""
-        job, deadline, progress = self._job, Deadline(self._seconds), self._measure(_RETIRE_SECONDS)
-        cause, note_end, run = job.cause_for(error), self._end_run(progress), self._ended
+        job, deadline, cause = self._job, Deadline(self._seconds), self._job.cause_for(error)
+        run, progress = self._end_run(), self._count()
 
         def announce(board: Board) -> Cause:
             first = Cause.decode(board.claim("raised", run, [cause.encode(), progress])[0])
             if first.ranks == (job.rank,):
                 board.raise_alarm()
-            note_end(board)
             return first
+
+        def is_healthy() -> bool:
+            # Peers that wait for this rank are freed by its abort, so it must not wait for its monitor's next tick.
+            return not job.ask(job.look_for_failure, deadline)
+
+        def have_all_ended(board: Board) -> bool:
+            return board.count("ended") >= run * job.size
 
         def decide(board: Board) -> bool:
             # The last rank may come just as the first gives up, so one verdict holds for all.
@@ -68,7 +74,9 @@ class Unanimity:
 
         with contextlib.suppress(CollectiveError, GroupClosedError, TimeoutError):
             cause = job.ask(announce, Deadline(roll_call_seconds(job)))
-            deadline.poll_until(lambda: job.ask(lambda board: board.count("ended") >= run * job.size, deadline))
+            is_idle = Deadline(_RETIRE_SECONDS).poll_until(lambda: is_healthy() and _compat.is_gloo_known_to_be_idle())
+            job.ask(lambda board: board.note_ending([run, progress._replace(is_idle=is_idle)]), deadline)
+            deadline.poll_until(lambda: is_healthy() and job.ask(have_all_ended, deadline))
             self.is_unwinding = job.ask(decide, Deadline(roll_call_seconds(job)))
         if not self.is_unwinding:
             job.fail(cause)
@@ -84,9 +92,9 @@ class Unanimity:
             self._job.accept(board.publish(cause))
         return True
 
-    def _end_run(self, progress: _Progress) -> Callable[[Board], None]:
+    def _end_run(self) -> int:
         self._ended, self.is_unwinding = self._ended + 1, False
-        return functools.partial(Board.note_ending, ending=[self._ended, progress])
+        return self._ended
 
     def _is_ahead_of(self, rank: int, theirs: _Progress) -> bool:
         own, program = self._count(), self._job.program
@@ -99,9 +107,6 @@ class Unanimity:
             return True
         is_in_torch = program.is_in_torch_distributed() or program.may_await_work()
         return is_in_torch and _exceeds(own.gloo_calls, theirs.gloo_calls)
-
-    def _measure(self, patience: float) -> _Progress:
-        return self._count()._replace(is_idle=Deadline(patience).poll_until(_compat.is_gloo_known_to_be_idle))
 
     def _count(self) -> _Progress:
         progress = _Progress(dict(self._job.ledger.entered), {})

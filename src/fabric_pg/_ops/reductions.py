@@ -42,18 +42,22 @@ def as_reduction(op: Any) -> str:
 
 
 def require_reducible(argument: str, dtype: torch.dtype, op: str) -> None:
+    if problem := _why_irreducible(dtype, op):
+        raise TypeError(f"`op` is {op!r}, but `{argument}` is {dtype}: {problem}.")
+
+
+@functools.cache
+def _why_irreducible(dtype: torch.dtype, op: str) -> str:
     is_integer = not (dtype.is_floating_point or dtype.is_complex)
     if is_integer and op == "mean":
-        problem = "it cannot hold a mean. Convert it with `.float()` first"
-    elif not is_integer and op in _BITWISE:
-        problem = "that needs integers or bools"
-    elif dtype.is_complex and op in ("min", "max"):
-        problem = "complex numbers have no order"
-    elif (is_integer and dtype not in (*_NATIVE, *_INTEGERS)) or "float4" in str(dtype):
-        problem = "torch has no arithmetic for it. Convert it first"
-    else:
-        return
-    raise TypeError(f"`op` is {op!r}, but `{argument}` is {dtype}: {problem}.")
+        return "it cannot hold a mean. Convert it with `.float()` first"
+    if not is_integer and op in _BITWISE:
+        return "that needs integers or bools"
+    if dtype.is_complex and op in ("min", "max"):
+        return "complex numbers have no order"
+    if (is_integer and dtype not in (*_NATIVE, *_INTEGERS)) or "float4" in str(dtype):
+        return "torch has no arithmetic for it. Convert it first"
+    return ""
 
 
 def nccl_can_reduce(dtype: torch.dtype, op: str) -> bool:

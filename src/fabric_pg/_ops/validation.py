@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import has_tangent, is_being_traced, is_transformed, is_zero_tensor
+from fabric_pg._compat import (
+    FORWARD_AD,
+    count_dispatch_modes,
+    has_tangent,
+    is_being_traced,
+    is_jit_tracing,
+    is_transformed,
+    is_zero_tensor,
+)
 from fabric_pg._ops.buffers import spec
 from fabric_pg._ops.overlap import extent, overlaps_itself
 
@@ -18,6 +26,8 @@ def is_bare(tensor: Tensor) -> bool:
 
 
 def require_input(argument: str, tensor: Any) -> None:
+    if type(tensor) is Tensor and _is_ordinary(tensor):
+        return
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"`{argument}` must be a tensor, not {type(tensor).__name__}. "
@@ -96,6 +106,17 @@ def require_alike(argument: str, tensor: Tensor, model_argument: str, model: Ten
             f"`{argument}` is {spec(tensor)}, but `{model_argument}` is {spec(model)}. "
             "Give them the same dtype and shape."
         )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """The quick test that most tensors pass. A dict may hold thousands."""
+    if FORWARD_AD._current_level >= 0 or is_jit_tracing() or count_dispatch_modes():
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return False
+    if is_transformed(tensor) or not tensor.is_contiguous():
+        return False
+    return tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
