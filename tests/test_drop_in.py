@@ -224,7 +224,7 @@ def test_a_compiled_step_may_call_fabric(devices):
             fabric.backward(loss := model(x).square().sum())
             optimizer.step()
             fabric.barrier()
-            return fabric.all_reduce(loss.detach()) + fabric.all_gather(loss.detach()).sum()
+            return fabric.all_reduce(loss.detach()) + fabric.all_gather(loss.detach()[None]).sum()
 
         # On one device the strategy's calls break no graph.
         whole = torch.compile(lambda x: fabric.strategy.all_reduce(x + 1) * 2, backend="eager", fullgraph=devices == 1)

@@ -72,6 +72,16 @@ def test_values_gradients_and_metrics_on_the_gpu():
     assert on_ranks(use_values, 2, backend="nccl") == [pytest.approx([5 / 3] * 3 + [0.75])] * 2
 
 
+def weigh_at_extreme_scales(collective):
+    share_the_gpu(collective.rank)
+    x = torch.full([2000], 1.0 + 2 * collective.rank, device="cuda")
+    return [collective.mean(x, weight)[0].item() for weight in (1e-50, 1e38, torch.tensor(1e-44, device="cuda"))]
+
+
+def test_the_scale_of_the_weights_does_not_matter_on_the_gpu():
+    assert on_ranks(weigh_at_extreme_scales, 2, backend="nccl") == [[2, 2, 2]] * 2
+
+
 def share_a_cuda_tensor(collective):
     tensor = collective.share(torch.ones(1, device="cuda") if collective.rank == 0 else None)
     return tensor.device.type, torch.cuda.is_initialized()

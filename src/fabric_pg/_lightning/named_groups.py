@@ -10,6 +10,11 @@ from fabric_pg._operations import Operations
 from fabric_pg._ops.reductions import as_reduction
 
 
+def _by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    # Without `zip`, whose `strict` the compiler of torch 2.7 cannot trace.
+    return {**{names[index]: value for index, value in enumerate(args[: len(names)])}, **kwargs}
+
+
 class _OnNamedGroup(DataGuard):
     def _find(self, group: Any) -> Operations | None:
         if isinstance(group, str):
@@ -21,7 +26,7 @@ class ReduceGuard(_OnNamedGroup):
     """Behind `fabric.all_reduce` and `self.log(sync_dist=True)`."""
 
     def __call__(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("group", "reduce_op"), args, strict=False)) | kwargs
+        given = _by_name(("group", "reduce_op"), args, kwargs)
         if (group := self._find(given.get("group"))) is None or not isinstance(tensor, Tensor):
             return super().__call__(tensor, *args, **kwargs)
         op = as_reduction(given.get("reduce_op", "mean") or "sum")
@@ -34,7 +39,7 @@ class ReduceGuard(_OnNamedGroup):
 
 class GatherGuard(_OnNamedGroup):
     def __call__(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("group", "sync_grads"), args, strict=False)) | kwargs
+        given = _by_name(("group", "sync_grads"), args, kwargs)
         if (group := self._find(given.get("group"))) is None:
             return super().__call__(tensor, *args, **kwargs)
         with torch.set_grad_enabled(torch.is_grad_enabled() and given.get("sync_grads", False)):
