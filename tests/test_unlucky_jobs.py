@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import logging
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
 
 import psutil
@@ -156,6 +158,20 @@ def test_a_timeout_passes_despite_an_error_in_diagnostics(fault):
     assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
 
 
+def test_a_local_error_in_a_store_request_is_no_lost_store():
+    def work(collective):
+        loads = json.loads
+        json.loads = lambda text: loads(text) if threading.current_thread() is threading.main_thread() else broken()
+        time.sleep(2)
+        total = collective.sum(1), collective.status().failure
+        # No rank's report can be read, so the timeout names nobody. It must still come.
+        if collective.rank:
+            return time.sleep(5)
+        return total, type(error_of(lambda: collective.barrier(timeout=1))[0])
+
+    assert endings_of(work, 2)[0].value == ((2, None), CollectiveTimeoutError)
+
+
 def test_an_exception_that_cannot_be_printed_still_fails_the_job():
     class Unprintable(RuntimeError):
         def __str__(self):
@@ -215,10 +231,10 @@ def test_running_out_names_the_rank_and_the_limit(limit, room, maker):
             MAKERS[maker](collective, index)
 
     shared = multiprocessing.get_context("fork").Array("c", 100)
-    own = endings_of_processes(lambda _: new_fabric(teardown_timeout=1).launch(lambda it: work(it.collective)), 2)[
-        1
-    ].error
-    assert ("rank 1" in str(own).lower(), shared.value.decode() in str(own)) == (True, True), own
+    peer, own = endings_of_processes(lambda _: new_fabric(teardown_timeout=1).launch(lambda it: work(it.collective)), 2)
+    # In torch's `new_group` the peer is beyond any abort, and the last resort ends it.
+    for message in (str(ending.error) for ending in ([own, peer] if maker == "ours" else [own])):
+        assert ("rank 1" in message.lower(), shared.value.decode() in message) == (True, True), message
 
 
 @pytest.mark.parametrize("room", [1, 4, 8])
