@@ -14,6 +14,7 @@ from models import Model, new_fabric, new_trainer
 from fabric_pg import AbortedError, CollectiveTimeoutError, PeerFailedError, _compat, _settlement
 from fabric_pg._control.torch_calls import TorchCalls
 from fabric_pg._threads import Deadline
+from fabric_pg._transports import c10d
 from fabric_pg._transports.nccl_watchdog import muzzled_watchdog
 
 
@@ -25,6 +26,10 @@ class Gpu:
         TorchCalls.nccl_backends = lambda _: _compat.backends_of(dist.group.WORLD)
         _compat.nccl_error = lambda backend: self.error
         _settlement.StreamFence = lambda: self
+        # Gloo is aborted by a receive, which it counts as a call. NCCL's abort leaves the count as it is.
+        count, close, at_abort = _compat.count_calls, c10d.close_sockets, {}
+        _compat.count_calls = lambda backend: at_abort.get(backend, count(backend))
+        c10d.close_sockets = lambda backend: (at_abort.setdefault(backend, count(backend)), close(backend))
 
     def all_reduce(self, tensor):
         self.queued.append(dist.all_reduce(tensor, async_op=True))
