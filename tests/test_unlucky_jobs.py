@@ -192,7 +192,9 @@ def test_an_exception_that_cannot_be_printed_still_fails_the_job():
 
 
 def limit_descriptors(room, is_hard=True):
-    limit = max(map(int, os.listdir("/proc/self/fd"))) + 1 + room
+    # The limit is on a descriptor's number, and earlier tests may have left gaps.
+    free = (number for number in itertools.count() if not os.path.lexists(f"/proc/self/fd/{number}"))
+    limit = next(itertools.islice(free, room, None))
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (limit, limit if is_hard else resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
