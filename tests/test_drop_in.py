@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -56,7 +57,7 @@ def test_no_other_lightning_is_imported_and_each_works_whenever_it_is(order, tmp
 
 
 @pytest.mark.parametrize("before", [None, "1"])
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_variables_are_restored_in_any_order(order, before, monkeypatch):
     name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     monkeypatch.delenv(name, raising=False) if before is None else monkeypatch.setenv(name, before)
@@ -209,6 +210,19 @@ def test_a_shallow_copy_of_a_bound_metric_syncs_too():
         return copy.copy(metric).compute().item(), metric.compute().item()
 
     assert on_ranks(work, 2) == [(1.5, 1.5)] * 2
+
+
+@pytest.mark.parametrize("method", ["compute", "sync"])
+def test_a_bound_metric_keeps_no_variable_of_its_caller_alive(method):
+    def work(collective):
+        metrics = collective.bind_metric(torchmetrics.MetricCollection([torchmetrics.SumMetric()]))
+        metrics.update(1.0)
+        reference = weakref.ref(tensor := torch.ones(1))
+        metrics.compute() if method == "compute" else metrics["SumMetric"].sync()
+        del tensor
+        return reference() is None
+
+    assert on_ranks(work, 2) == [True, True]
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -54,6 +54,11 @@ def _is_kept_local(metric: Metric, is_distributed: Callable[[], bool] | None = N
     return is_distributed is not jit_distributed_available and not (is_distributed and is_distributed())
 
 
+def _self_of(frame: types.FrameType) -> Any:
+    """Before Python 3.13, reading `f_locals` keeps all of a frame's variables alive, so only a method's are read."""
+    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+
+
 @all_or_nothing(lambda channel: channel)
 def _merge(channel: Channel, metrics: dict[str, Metric], compute_groups: list[list[str]] | None) -> list[States]:
     return merge(Calls(channel, None, "compute"), metrics, compute_groups)
@@ -77,7 +82,7 @@ class MetricBinding:
     @skip_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # `copy.copy` of a metric shares this object, which would sync the original and leave the copy's value local.
-        caller = sys._getframe(1).f_locals.get("self")
+        caller = _self_of(sys._getframe(1)) if isinstance(self._metric, Metric) else None
         if caller is not self._metric and isinstance(caller, Metric) and vars(caller).get(self._method) is self:
             vars(caller)[self._method] = MetricBinding(self._group, caller, self._method, self._was_loaded)
             return getattr(caller, self._method)(*args, **kwargs)
