@@ -1,6 +1,8 @@
 """Several real NCCL ranks on one GPU. Ranks are spawned, so their functions are at the top level."""
 
 import functools
+import itertools
+import math
 import os
 import signal
 import time
@@ -14,6 +16,9 @@ from conformance import check_cases, every_dtype_and_op, random_cases
 from gradients import CASES, compare
 from harness import endings_of, error_of, isolated, on_ranks, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
+from lightning.pytorch import strategies
+from models import QUIET
+from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryAUROC
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError, TorchCollective
@@ -80,6 +85,15 @@ def weigh_at_extreme_scales(collective):
 
 def test_the_scale_of_the_weights_does_not_matter_on_the_gpu():
     assert on_ranks(weigh_at_extreme_scales, 2, backend="nccl") == [[2, 2, 2]] * 2
+
+
+def weigh_without_end(collective):
+    share_the_gpu(collective.rank)
+    return collective.mean(1.0, torch.tensor(math.inf, device="cuda"))
+
+
+def test_an_infinite_weight_on_the_gpu_gives_nan():
+    assert [math.isnan(mean) for mean in on_ranks(weigh_without_end, 2, backend="nccl")] == [True, True]
 
 
 def share_a_cuda_tensor(collective):
@@ -246,3 +260,45 @@ def save_alone(fabric, path):
 def test_unreduced_data_reaches_no_checkpoint(tmp_path):
     assert on_one_card().launch(save_alone, tmp_path / "last.ckpt") == "AbortedError"
     assert not (tmp_path / "last.ckpt").exists()
+
+
+class TrainingOnOneCard(strategies.DDPStrategy):
+    def setup_environment(self):
+        share_the_gpu(self.local_rank)
+        super().setup_environment()
+
+
+class Signalled(L.LightningModule):
+    """Rank 1 gets SIGTERM in step 4. Each rank notes how many NCCL calls it had made at each step, and at the end."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.layer, self.folder, self.counts = torch.nn.Linear(2, 1), folder, []
+
+    def count(self):
+        self.counts.append(dist.group.WORLD._get_sequence_number_for_group())
+        torch.save(self.counts, self.folder / str(self.global_rank))
+
+    def training_step(self, batch):
+        self.count()
+        if (self.global_rank, self.global_step) == (1, 4):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return self.layer(batch).sum()
+
+    def configure_callbacks(self):
+        return L.pytorch.callbacks.LambdaCallback(on_exception=lambda *_: self.count())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@isolated
+def test_the_agreement_on_sigterm_makes_no_nccl_call(tmp_path):
+    strategy = TrainingOnOneCard(parallel_devices=[torch.device("cuda", 0)] * 2, start_method="spawn")
+    trainer = L.Trainer(accelerator="cuda", strategy=strategy, plugins=[TorchCollective()], max_epochs=1, **QUIET)
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
+        trainer.fit(Signalled(tmp_path), DataLoader(torch.ones(400, 2)))
+    counts, peers = (torch.load(tmp_path / str(rank)) for rank in range(2))
+    # A host may be some steps ahead of its peer's. DDP settles its buckets in the second step.
+    assert (counts == peers, 5 < len(counts) < 200) == (True, True)
+    assert {later - earlier for earlier, later in itertools.pairwise(counts[2:])} == {1}

@@ -38,7 +38,7 @@ def reduce(calls: Calls, x: Any, weight: Any = None, grad: Convention = "sum") -
     calls.terms = (*leaves.terms, *["weighted"] * (weight is not None), *[f"grad={grad!r}"] * leaves.has_gradients)
     with torch.no_grad():
         reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
-        while weight is not None and (scale := _better_scale(reduced)) is not None:
+        if weight is not None and (scale := _better_scale(reduced)) is not None:
             weight = (weight.double() if isinstance(weight, Tensor) else weight) / scale
             reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
     complete()
