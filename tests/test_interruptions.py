@@ -262,6 +262,17 @@ def test_all_ranks_may_skip_the_same_call(check):
     assert on_ranks(work, 2, check=check) == [2, 2]
 
 
+def test_a_rank_that_goes_on_after_an_invalid_argument_does_not_wait_for_one_that_has_left():
+    def work(collective):
+        if collective.rank == 0:
+            with pytest.raises(TypeError):
+                collective.sum("no number")
+            collective.sum(1)
+
+    error = endings_of(work, 2, check=False)[0].error
+    assert (type(error), error.ranks) == (PeerFailedError, (1,))
+
+
 def test_an_object_that_cannot_be_unpickled_concerns_its_receiver_alone():
     class Picky:
         def __reduce__(self):
@@ -314,12 +325,19 @@ def test_a_call_in_a_signal_handler_during_a_call_raises_at_once(nested, outer, 
 
 
 @pytest.mark.parametrize("nested", ["other group", "repeated"])
-def test_a_handler_may_catch_that_error(nested):
+def test_a_handler_may_catch_that_error(nested, tmp_path):
     def work(collective):
+        def handle(*_):
+            errors.append(type(error_of(lambda: NESTED[nested](collective))[0]))
+            handled.touch()
+
+        errors, handled = [], tmp_path / "handled"
         collective["pair"].all_reduce(torch.ones(1))
-        signal.signal(signal.SIGUSR1, lambda *_: errors.append(type(error_of(lambda: NESTED[nested](collective))[0])))
-        errors = []
-        time.sleep(1) if collective.rank else soon(lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        signal.signal(signal.SIGUSR1, handle)
+        if collective.rank == 0:
+            soon(lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        while collective.rank and not handled.exists():
+            time.sleep(0.05)
         return collective.sum(1), errors
 
     assert on_ranks(work, 2, groups={"pair": [0, 1]}) == [(2, [RuntimeError]), (2, [])]

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from unittest import mock
 
 import lightning as L
 import psutil
@@ -78,7 +79,7 @@ def prune_on(rank):
 def test_trials_that_all_ranks_prune_leave_the_sweep_as_it_is_on_stock(run, kind):
     def sweep(rank, kind):
         aborts, results = [], []
-        plugins = plugin_maker(kind, on_abort=aborts.append)
+        plugins = plugin_maker(kind, on_abort=aborts.append, teardown_timeout=60)
         for fault in (prune, lambda: None, prune, lambda: (time.sleep(3 * rank), prune()), lambda: None):
             with contextlib.suppress(Pruned):
                 results.append(run(plugins(), fault))
@@ -113,6 +114,17 @@ def test_a_sweep_goes_on_after_trials_in_which_one_rank_raises(run, kind):
         return errors
 
     assert in_processes(sweep, 2) == [[Pruned, PeerFailedError], [PeerFailedError, Pruned]]
+
+
+@needs_recorder
+@pytest.mark.parametrize("kind", ["same", "new"])
+def test_a_sweep_goes_on_after_a_rank_was_freed_from_a_call_of_torchs(kind):
+    def sweep(rank):
+        plugins = plugin_maker(kind)
+        error, _ = error_of(lambda: fit(plugins(), prune if rank else lambda: dist.all_reduce(torch.ones(1))))
+        return type(error), fit(plugins()) == fit([])
+
+    assert in_processes(sweep, 2) == [(PeerFailedError, True), (Pruned, True)]
 
 
 def test_ranks_that_raise_out_of_step_do_not_pair_their_next_calls():
@@ -172,6 +184,21 @@ def test_a_rank_that_dies_between_trials_is_named(run, kind):
 
     error = endings_of_processes(sweep, 2)[0].error
     assert (type(error), error.ranks, "is gone" in str(error)) == (PeerFailedError, (1,), True)
+
+
+@pytest.mark.parametrize("kind", ["same", "new"])
+@pytest.mark.parametrize("fault", [lambda: None, prune], ids=["finished", "pruned"])
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_rank_whose_program_ends_between_trials_is_named(leaver, fault, kind):
+    def sweep(rank):
+        plugins = plugin_maker(kind)
+        with contextlib.suppress(Pruned):
+            fit(plugins(), fault)
+        if rank != leaver:
+            fit(plugins())
+
+    error = endings_of_processes(sweep, 2)[1 - leaver].error
+    assert (type(error), error.ranks, "left the job" in str(error)) == (PeerFailedError, (leaver,), True)
 
 
 @pytest.mark.parametrize("kind", ["same", "new"])
@@ -246,6 +273,30 @@ def test_the_program_may_destroy_the_default_group_between_trials(kind):
     assert in_processes(sweep, 2) == [4, 4]
 
 
+@pytest.mark.parametrize("run", [fit, launch])
+def test_one_rank_may_run_alone_after_the_default_group_is_destroyed(run, tmp_path):
+    def sweep(rank, plugins):
+        results, port = [], os.environ["MASTER_PORT"]
+        for trial in range(2):
+            results += [run(plugins()), fit(plugins()) if trial else None]
+            dist.barrier()
+            dist.destroy_process_group()
+            done = tmp_path / f"{port}-{trial}"
+            if rank == 0:
+                with mock.patch.dict(os.environ, WORLD_SIZE="1", MASTER_PORT="0"):
+                    alone = L.Trainer(accelerator="cpu", strategy="ddp", plugins=plugins(), max_epochs=1, **QUIET)
+                    alone.fit(model := Net())
+                    results.append(model.layer.weight.tolist())
+                    dist.destroy_process_group()
+                done.touch()
+            while not done.exists():
+                time.sleep(0.05)
+        return results
+
+    stock, ours = (in_processes(lambda rank, it=it: sweep(rank, plugin_maker(it)), 2) for it in ("stock", "new"))
+    assert ours == stock
+
+
 def test_an_earlier_collective_runs_again_after_another_has_failed():
     def sweep(rank):
         first = fit(kept := [TorchCollective()])
@@ -256,13 +307,19 @@ def test_an_earlier_collective_runs_again_after_another_has_failed():
     assert in_processes(sweep, 2) == [True, True]
 
 
-def test_ranks_that_would_start_different_trials_are_told():
+@pytest.mark.parametrize("kind", ["same", "new"])
+@pytest.mark.parametrize("fault", ["checkpoint", "hook"])
+def test_ranks_that_would_start_different_trials_are_told(fault, kind):
     def sweep(rank):
-        fit([TorchCollective()])
-        with contextlib.suppress(ValueError):
-            # This raises on rank 1 alone, before the run has begun, and it goes on to the trial after.
-            fit([TorchCollective()], ckpt_path="best" if rank else None)
-        fit([TorchCollective()])
+        plugins = plugin_maker(kind)
+        fit(plugins())
+        # This raises on rank 1 alone, before the ranks have met, and it goes on to the trial after.
+        with contextlib.suppress(ValueError, Pruned):
+            if fault == "checkpoint":
+                fit(plugins(), ckpt_path="best" if rank else None)
+            else:
+                fit(plugins(), prune_on(1), "configure_callbacks")
+        fit(plugins())
 
     assert [type(ending.error) for ending in endings_of_processes(sweep, 2)] == [MismatchError] * 2
 

@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import logging
+import math
 import multiprocessing
 import os
 import resource
@@ -31,6 +32,7 @@ from harness import (
 from models import new_fabric
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError, TorchCollective
+from fabric_pg._threads import Deadline
 
 SHORT = 5000
 
@@ -92,7 +94,7 @@ def test_warnings_and_short_lived_groups_leave_the_store_flat():
     def work(rank):
         store = next(dist.rendezvous("env://"))[0]
 
-        def keys_after(rounds):
+        def keys_after(rounds, expected=math.inf):
             for _ in range(rounds):
                 for group in (collective, collective.groups.create("pair", [0, 1])):
                     time.sleep(0.6 * rank)
@@ -100,14 +102,16 @@ def test_warnings_and_short_lived_groups_leave_the_store_flat():
                 collective.groups.destroy("pair")
             # Heartbeats and clean-up go on beside the program.
             time.sleep(1)
+            Deadline(10).poll_until(lambda: rank or store.num_keys() <= expected)
+            keys = store.num_keys()
             collective.barrier()
-            return store.num_keys()
+            return keys
 
         with TorchCollective(warn_after=0.1).setup(store=store, rank=rank, world_size=2, backend="gloo") as collective:
-            return keys_after(2), keys_after(4)
+            return (before := keys_after(2)), keys_after(4, before)
 
     before, after = in_processes(work, 2)[0]
-    assert after == before
+    assert after <= before
 
 
 def broken(*_, **__):

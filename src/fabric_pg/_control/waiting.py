@@ -1,6 +1,7 @@
 """How every call waits, and what happens when the wait goes wrong. The monitor keeps the deadline."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from fabric_pg._control.blame import Reports
 from fabric_pg._control.board import Board
 from fabric_pg._control.cause import Cause
 from fabric_pg._control.job import SLICE, Job
-from fabric_pg._control.ledger import Report, Wait
+from fabric_pg._control.ledger import Report, Wait, describe
 from fabric_pg._errors import CollectiveError, MismatchError
 from fabric_pg._limits import shortage_behind
 from fabric_pg._threads import Deadline
@@ -101,12 +102,14 @@ def roll_call(job: Job, ranks: set[int], seconds: float = math.inf, is_full: boo
     return answers
 
 
-def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] = lambda: None) -> dict[int, Any]:
+def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] | None = None) -> dict[int, Any]:
     """Wait in the store for all of `wait.peers`, and return everybody's note.
 
     Native rendezvous cannot be interrupted and names nobody, so it begins only once all are known to be there.
+    `look_around` fails the job if some peer will never come. By default that is one which has left.
     """
     notes: dict[int, Any] = {}
+    look_around = look_around or functools.partial(_look_for_departure, job, wait)
 
     def all_have_come() -> bool:
         notes.update(job.ask(lambda board: board.collect_notes(wait.key, len(wait.peers))))
@@ -116,6 +119,18 @@ def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] = lamb
     while not Deadline(_LOOK_AROUND_SECONDS).poll_until(all_have_come):
         look_around()
     return notes
+
+
+def _look_for_departure(job: Job, wait: Wait) -> None:
+    def reports_of_the_absent(board: Board) -> Reports:
+        if not board.departures():
+            return {}
+        reports = board.reports(set(wait.peers) - board.arrivals(wait.key))
+        # A peer may have come, and gone on to leave, since the first look.
+        return {rank: reports[rank] for rank in reports.keys() - board.arrivals(wait.key)}
+
+    if cause := blame.for_departure(job.rank, describe(wait), job.ask(reports_of_the_absent), job.roster):
+        job.fail_and_raise(cause)
 
 
 def confirm_skip(job: Job, group: str, key: str, members: tuple[int, ...], number: int, seconds: float) -> None:
@@ -130,6 +145,7 @@ def confirm_skip(job: Job, group: str, key: str, members: tuple[int, ...], numbe
                 "which other members have made."
             )
             job.fail_and_raise(Cause(MismatchError, message, (job.rank,), group))
+        _look_for_departure(job, wait)
 
     job.ledger.begin(wait)
     with failing_the_job(job, wait):

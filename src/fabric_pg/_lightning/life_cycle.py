@@ -87,6 +87,11 @@ def _is_alone(strategy: Any) -> bool:
     return getattr(strategy, "cluster_environment", None) is None
 
 
+def _is_in_sequence(strategy: Any) -> bool:
+    """Whether all ranks of the last run are due in this one."""
+    return not (_is_alone(strategy) or sweeps.is_on_fewer_ranks(strategy.world_size))
+
+
 class Attachment(Hook):
     """What a saved or copied Fabric or Trainer keeps of its collective. The name is public for the sake of pickles.
 
@@ -120,9 +125,9 @@ class Attachment(Hook):
 class _Open(Hook):
     def __call__(self) -> None:
         strategy, collective = self._target, self._collective
-        former_stores = []
+        is_in_sequence = _is_in_sequence(strategy)
+        former_stores = sweeps.prepare_for_run(collective) if is_in_sequence else []
         if not _is_alone(strategy):
-            former_stores = sweeps.prepare_for_run(collective)
             if not dist.is_initialized():
                 warn_if_unknown(strategy.cluster_environment.main_address)
             supervise(strategy.launcher, collective._settings.teardown_timeout)
@@ -145,8 +150,9 @@ class _Open(Hook):
             raise
         former_stores.clear()
         collective._open_attached(strategy.root_device, alone=not has_group)
-        if has_group:
+        if has_group and is_in_sequence:
             sweeps.note_run(collective)
+        if has_group:
             collective._strategies.add(strategy)
             shard_samplers(collective, strategy)
 
@@ -154,6 +160,8 @@ class _Open(Hook):
 class _Launched(Attachment):
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         collective = self._collective
+        if _is_in_sequence(self._owner.strategy):
+            sweeps.count_run()
         try:
             result = self._original(function, *args, **kwargs)
         except BaseException as error:
@@ -172,6 +180,16 @@ class _Run(Attachment):
     """The groups stay open for `test` or another `fit`, unless the job fails."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_in_sequence(self._owner.strategy):
+            sweeps.count_run()
+        try:
+            return self._run(*args, **kwargs)
+        except BaseException as error:
+            # It may be the job's cause, raised in place of torch's error.
+            self._collective._seen_error = id(error)
+            raise
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         trainer, collective = self._owner, self._collective
         put_hooks(collective, trainer, [(PrepareData, trainer._data_connector, "prepare_data")])
         try:
@@ -179,7 +197,6 @@ class _Run(Attachment):
                 result = self._original(*args, **kwargs)
         except BaseException as error:
             end_worker_on_sigterm(collective, trainer, error)
-            collective._seen_error = id(error)
             # The Tuner ends its trial runs with an exception.
             if not is_failure(error) or type(error).__name__ == "_TunerExitException":
                 sweeps.finish_run(collective)
@@ -201,7 +218,8 @@ class _OnException(Hook):
         if not is_failure(exception):
             return
         if not (was_seen or _is_alone(strategy)):
-            sweeps.count_run()
+            if _is_in_sequence(strategy):
+                sweeps.count_run()
             sweeps.leaves_ranks_in_step(collective, strategy, exception)
         if (session := collective._session) is not None and not session.watch.unanimity.is_unwinding:
             session.close(exception)

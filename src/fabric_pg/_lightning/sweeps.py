@@ -49,7 +49,17 @@ def latest_collective() -> Attachable:
     return _runs.latest
 
 
+def is_on_fewer_ranks(size: int) -> bool:
+    """Whether the program has destroyed the last run's default group, and starts a run that some ranks sit out.
+
+    Such a run is no part of the sequence, or it would wait for them.
+    """
+    session = _runs.latest._session if _runs.latest is not None else None
+    return session is not None and session.is_open and session.is_outdated and size < session.job.size
+
+
 def count_run() -> None:
+    """For every attempt at a run, also one that raises before the ranks meet."""
     _runs.count += 1
 
 
@@ -63,7 +73,6 @@ def prepare_for_run(collective: Attachable) -> list[Store | None]:
 
     Keep the stores that it returns until the rendezvous is over, since a faster rank may have connected to one.
     """
-    count_run()
     stores = [session.site.store for session in _runs.sessions]
     is_former_open = _meet_after_last_run(collective)
     former, _runs.latest = _runs.latest, collective
@@ -76,6 +85,9 @@ def prepare_for_run(collective: Attachable) -> list[Store | None]:
     del former, it
     if session is not None:
         session.watch.unanimity.is_unwinding = False
+        if session.is_outdated:
+            # The ranks of a new default group may have made different runs before it.
+            _runs.count = 1
         if is_former_open and session.is_open:
             _close_abandoned(session, collective)
     return stores
