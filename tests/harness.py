@@ -203,6 +203,11 @@ def stay_away(collective):
     Deadline(FOREVER).poll_until(lambda: collective._job().failure is not None)
 
 
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.05)
+
+
 def soon(action, seconds=0.3):
     timer = threading.Timer(seconds, action)
     timer.start()

@@ -11,14 +11,13 @@ import random
 import signal
 import sys
 import threading
-import time
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from harness import DEADLINE, endings_of, error_of, in_processes, on_ranks, soon, stay_away
+from harness import DEADLINE, await_file, endings_of, error_of, in_processes, on_ranks, soon, stay_away
 
 from fabric_pg import CollectiveError, MismatchError, PeerFailedError, TorchCollective
 
@@ -336,8 +335,8 @@ def test_a_handler_may_catch_that_error(nested, tmp_path):
         signal.signal(signal.SIGUSR1, handle)
         if collective.rank == 0:
             soon(lambda: os.kill(os.getpid(), signal.SIGUSR1))
-        while collective.rank and not handled.exists():
-            time.sleep(0.05)
+        else:
+            await_file(handled)
         return collective.sum(1), errors
 
     assert on_ranks(work, 2, groups={"pair": [0, 1]}) == [(2, [RuntimeError]), (2, [])]

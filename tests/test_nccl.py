@@ -152,7 +152,8 @@ def miss_a_call(collective):
     share_the_gpu(collective.rank)
     collective.all_reduce(torch.ones(1, device="cuda")).item()
     if collective.rank:
-        return stay_away(collective)
+        stay_away(collective)
+        return error_of(collective.barrier) and None
     error, _ = error_of(lambda: collective.all_reduce(torch.ones(1, device="cuda"), timeout=2))
     return type(error), error.ranks
 

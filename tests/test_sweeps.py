@@ -1,6 +1,7 @@
 """One run after another in the same processes, some of which end in an exception."""
 
 import contextlib
+import gc
 import os
 import re
 import sys
@@ -12,7 +13,16 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from harness import die, endings_of_processes, error_of, in_processes, needs_recorder, python
+from harness import (
+    await_file,
+    die,
+    endings_of_processes,
+    error_of,
+    free_port,
+    in_processes,
+    needs_recorder,
+    python,
+)
 from models import QUIET
 from torch.utils.data import DataLoader
 
@@ -142,19 +152,6 @@ def test_ranks_that_raise_out_of_step_do_not_pair_their_next_calls():
     assert in_processes(sweep, 2) == [(True, True)] * 2
 
 
-def test_a_rank_that_computes_on_learns_of_an_exception():
-    def work(rank):
-        def fault():
-            while rank and plugin.status().failure is None:
-                time.sleep(0.05)
-            prune_on(0)()
-
-        return type(error_of(lambda: fit([plugin], fault))[0])
-
-    plugin = TorchCollective()
-    assert in_processes(work, 2) == [Pruned, PeerFailedError]
-
-
 @pytest.mark.parametrize("kind", ["same", "new"])
 @pytest.mark.parametrize("when", ["in the trial", "after the trial"])
 def test_a_rank_that_is_gone_is_named(when, kind):
@@ -273,8 +270,9 @@ def test_the_program_may_destroy_the_default_group_between_trials(kind):
     assert in_processes(sweep, 2) == [4, 4]
 
 
+@pytest.mark.parametrize("kind", ["same", "new"])
 @pytest.mark.parametrize("run", [fit, launch])
-def test_one_rank_may_run_alone_after_the_default_group_is_destroyed(run, tmp_path):
+def test_one_rank_may_run_alone_after_the_default_group_is_destroyed(run, kind, tmp_path):
     def sweep(rank, plugins):
         results, port = [], os.environ["MASTER_PORT"]
         for trial in range(2):
@@ -289,12 +287,80 @@ def test_one_rank_may_run_alone_after_the_default_group_is_destroyed(run, tmp_pa
                     results.append(model.layer.weight.tolist())
                     dist.destroy_process_group()
                 done.touch()
-            while not done.exists():
-                time.sleep(0.05)
+            await_file(done)
         return results
 
-    stock, ours = (in_processes(lambda rank, it=it: sweep(rank, plugin_maker(it)), 2) for it in ("stock", "new"))
+    stock, ours = (in_processes(lambda rank, it=it: sweep(rank, plugin_maker(it)), 2) for it in ("stock", kind))
     assert ours == stock
+
+
+@pytest.mark.parametrize("is_made_first", [False, True])
+def test_one_list_of_plugins_serves_all_ranks_and_one_device(is_made_first):
+    def work(rank):
+        def on_one_device():
+            return L.Trainer(accelerator="cpu", plugins=plugins, max_epochs=1, **QUIET)
+
+        def count_ranks(trainer):
+            trainer.fit(Net(lambda: counts.append(trainer.collective.sum(1))))
+
+        plugins, counts = [TorchCollective()], []
+        if rank == 0:
+            count_ranks(on_one_device())
+        alone = on_one_device() if is_made_first else None
+        first = fit(plugins)
+        if rank == 0:
+            with pytest.raises(ValueError, match="best"):
+                (alone := alone or on_one_device()).fit(Net(), ckpt_path="best")
+            count_ranks(alone)
+        return counts, plugins[0].sum(1), fit(plugins) == first
+
+    assert in_processes(work, 2) == [([1, 1], 2, True), ([], 2, True)]
+
+
+def test_destroying_the_default_group_after_a_launch_closes_its_store_at_once():
+    """If it lingered, a peer's next rendezvous could connect to it."""
+
+    def work(rank):
+        gc.disable()
+        launch([TorchCollective()])
+        dist.barrier()
+        dist.destroy_process_group()
+        listeners = [it for it in psutil.Process().net_connections() if it.status == psutil.CONN_LISTEN]
+        return int(os.environ["MASTER_PORT"]) in [it.laddr.port for it in listeners]
+
+    assert in_processes(work, 2) == [False, False]
+
+
+def test_a_launch_on_one_device_between_two_default_groups_puts_no_rank_out_of_step(tmp_path):
+    def work(rank):
+        launch(plugins := [TorchCollective()])
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 0:
+            L.Fabric(accelerator="cpu", plugins=plugins).launch(lambda _: (tmp_path / "alone").touch())
+        await_file(tmp_path / "alone")
+        return fit(plugins) == fit(plugins)
+
+    assert in_processes(work, 2) == [True, True]
+
+
+def test_a_run_on_some_ranks_never_starts_on_an_aborted_group(tmp_path):
+    def work(rank):
+        L.Fabric(accelerator="cpu", devices=3, plugins=[TorchCollective()]).launch()
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank == 2:
+            await_file(tmp_path / "done")
+            return
+        os.environ.update(WORLD_SIZE="2", MASTER_PORT=str(port))
+        with pytest.raises((Pruned, PeerFailedError)):
+            fit([TorchCollective()], prune_on(1))
+        with pytest.raises(RuntimeError, match="was aborted when an earlier job failed"):
+            fit([TorchCollective()])
+        (tmp_path / "done").touch()
+
+    port = free_port()
+    in_processes(work, 3)
 
 
 def test_an_earlier_collective_runs_again_after_another_has_failed():

@@ -30,6 +30,7 @@ from fabric_pg._control.ledger import Wait
 from fabric_pg._control.process_exit import ExitHook, is_failure, set_the_exit_code
 from fabric_pg._control.symptoms import fail_because_of
 from fabric_pg._control.waiting import failing_the_job, meet
+from fabric_pg._errors import CollectiveError
 from fabric_pg._hosting import StoreHost
 from fabric_pg._launch import Launch
 from fabric_pg._network.hanging_up import hang_up_on
@@ -160,6 +161,11 @@ class Session:
             used_gpu = any(channel.gpu and channel.gpu.was_used for channel in self._channels())
             deadline = Deadline(seconds)
             try:
+                if exiting and job.store_host == job.rank and job.failure is None:
+                    # It would stay for them anyway, but with no warning and no timeout.
+                    with contextlib.suppress(CollectiveError):
+                        self.watch.unanimity.await_the_late(self.patience)
+                    deadline = Deadline(seconds)
                 if self._connector is not None and job.failure is None:
                     deadline = self._connector.stop_calls(self._channels(), patient=not last_words)
             except BaseException as interruption:

@@ -77,6 +77,7 @@ class Job:
         # A failure that the store's host has learnt of after its own orderly end.
         self.later_failure: Cause | None = None
         self.are_groups_aborted = False
+        self._deferred_failure: Cause | None = None
         self._publication: Outcome[Cause | None] | None = None
         self._pid = os.getpid()
         self._abort: Callable[[Cause], None] | None = abort
@@ -169,6 +170,19 @@ class Job:
                 cause = first.result() or cause
         self.accept(cause)
         return self.failure or cause
+
+    def fail_at_next_call(self, cause: Cause | None) -> None:
+        """None takes that back."""
+        self._deferred_failure = cause
+        if cause is None:
+            self.ledger.clear_all("deferred failure")
+        else:
+            self.ledger.obstruct_all("deferred failure")
+
+    def begin_call(self) -> None:
+        """After its entry in the ledger: either the store's thread sees that, or this sees the deferred failure."""
+        if (cause := self._deferred_failure) is not None and self.is_own_process:
+            self.fail(cause)
 
     def await_publication(self, seconds: float) -> None:
         if self._publication is not None:

@@ -89,9 +89,13 @@ class Ledger:
         """Why a group's next call cannot begin at once and unseen, such as an earlier call that has not ended."""
         return self._obstacles.setdefault(key, set())
 
-    def obstruct_all(self) -> None:
+    def obstruct_all(self, reason: str = "over") -> None:
         for obstacles in list(self._obstacles.values()):
-            obstacles.add("over")
+            obstacles.add(reason)
+
+    def clear_all(self, reason: str) -> None:
+        for obstacles in list(self._obstacles.values()):
+            obstacles.discard(reason)
 
     def begin(self, wait: Wait) -> None:
         self._waits[wait] = None

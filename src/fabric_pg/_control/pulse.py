@@ -70,8 +70,9 @@ class Pulse:
             if job.look_for_failure(board):
                 return
             self._due = self._errands
-            self._answer(board, alarms)
         self._due = [errand for errand in self._due if self._run(errand, board)]
+        if alarms != self._alarms:
+            self._answer(board, alarms)
         if is_beat:
             self._end_hopeless_waits(board)
             if cause := job.find_dead_neighbours(board) or self._listen_to_successor(board):

@@ -27,6 +27,7 @@ class Guard(Hook):
         job = self._collective._job()
         if job is None or (job.size == 1 and not self._collective._is_open()):
             return self._original(*args, **kwargs)
+        job.begin_call()
         if job.failure is not None:
             job.is_reported = True
             # A Trainer that is running its `on_exception` hooks must get to save a checkpoint.

@@ -1,6 +1,7 @@
 """What we put on one Fabric or Trainer and its strategy, to see the job begin and end."""
 
 import contextlib
+import copy
 import functools
 import sys
 from typing import Any
@@ -43,6 +44,8 @@ def attach(collective: Attachable, owner: Any, strategy: Any) -> None:
         missing.append("fabric._do_nothing")
     if missing:
         raise unsupported(package, missing)
+    if _is_open_on_more_ranks(collective, strategy):
+        collective = copy.deepcopy(collective)
     put_hooks(collective, owner, hooks)
     collective._attach(strategy.root_device if _is_alone(strategy) else None)
     renumber(collective, strategy)
@@ -92,6 +95,14 @@ def _is_in_sequence(strategy: Any) -> bool:
     return not (_is_alone(strategy) or sweeps.is_on_fewer_ranks(strategy.world_size))
 
 
+def _is_open_on_more_ranks(collective: Attachable, strategy: Any) -> bool:
+    """As for a test on rank 0 after a fit on all. The other ranks go on using it, so such a run gets a copy."""
+    job = collective._job()
+    return (
+        job is not None and collective._is_open() and job.size > strategy.world_size and not _is_in_sequence(strategy)
+    )
+
+
 class Attachment(Hook):
     """What a saved or copied Fabric or Trainer keeps of its collective. The name is public for the sake of pickles.
 
@@ -126,8 +137,9 @@ class _Open(Hook):
     def __call__(self) -> None:
         strategy, collective = self._target, self._collective
         is_in_sequence = _is_in_sequence(strategy)
-        former_stores = sweeps.prepare_for_run(collective) if is_in_sequence else []
+        former_stores = sweeps.prepare_for_run(collective, strategy.world_size) if is_in_sequence else []
         if not _is_alone(strategy):
+            sweeps.require_live_default_group()
             if not dist.is_initialized():
                 warn_if_unknown(strategy.cluster_environment.main_address)
             supervise(strategy.launcher, collective._settings.teardown_timeout)
@@ -157,11 +169,29 @@ class _Open(Hook):
             shard_samplers(collective, strategy)
 
 
-class _Launched(Attachment):
-    def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        collective = self._collective
-        if _is_in_sequence(self._owner.strategy):
+class _Start(Attachment):
+    """The method with which a run begins."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        collective, strategy = self._collective, self._owner.strategy
+        if _is_open_on_more_ranks(collective, strategy):
+            return super().__call__(*args, **kwargs)
+        if _is_in_sequence(strategy):
             sweeps.count_run()
+        try:
+            return self._run(*args, **kwargs)
+        except BaseException as error:
+            # Noted last, since the job's cause may have taken the place of torch's error.
+            collective._seen_error = id(error)
+            raise
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class _Launched(_Start):
+    def _run(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        collective = self._collective
         try:
             result = self._original(function, *args, **kwargs)
         except BaseException as error:
@@ -176,18 +206,8 @@ class _Launched(Attachment):
         return result
 
 
-class _Run(Attachment):
+class _Run(_Start):
     """The groups stay open for `test` or another `fit`, unless the job fails."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_in_sequence(self._owner.strategy):
-            sweeps.count_run()
-        try:
-            return self._run(*args, **kwargs)
-        except BaseException as error:
-            # It may be the job's cause, raised in place of torch's error.
-            self._collective._seen_error = id(error)
-            raise
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         trainer, collective = self._owner, self._collective
@@ -215,7 +235,7 @@ class _OnException(Hook):
         strategy, collective = self._target, self._collective
         self._original(exception)
         was_seen, collective._seen_error = collective._seen_error == id(exception), None
-        if not is_failure(exception):
+        if not is_failure(exception) or _is_open_on_more_ranks(collective, strategy):
             return
         if not (was_seen or _is_alone(strategy)):
             if _is_in_sequence(strategy):

@@ -68,7 +68,7 @@ def forget_runs() -> None:
     _runs.count = 0
 
 
-def prepare_for_run(collective: Attachable) -> list[Store | None]:
+def prepare_for_run(collective: Attachable, size: int) -> list[Store | None]:
     """Every rank calls this before a run. It leaves a default group that works, or none.
 
     Keep the stores that it returns until the rendezvous is over, since a faster rank may have connected to one.
@@ -77,6 +77,9 @@ def prepare_for_run(collective: Attachable) -> list[Store | None]:
     is_former_open = _meet_after_last_run(collective)
     former, _runs.latest = _runs.latest, collective
     session = former._session if former is not None else None
+    if (own := collective._session) is not None and own.site.default_group == "none" and own.job.size == 1 < size:
+        # A Trainer on one device has left it open.
+        own.close()
     # Every launched function starts with new groups.
     for it in filter(None, (former, collective)):
         if it._session is not None and (it._has_unwound or (it is collective and it._session.is_outdated)):
@@ -85,12 +88,22 @@ def prepare_for_run(collective: Attachable) -> list[Store | None]:
     del former, it
     if session is not None:
         session.watch.unanimity.is_unwinding = False
-        if session.is_outdated:
+        if session.is_outdated or not dist.is_initialized():
             # The ranks of a new default group may have made different runs before it.
             _runs.count = 1
         if is_former_open and session.is_open:
             _close_abandoned(session, collective)
     return stores
+
+
+def require_live_default_group() -> None:
+    if dist.group.WORLD is not None and dist.group.WORLD in ABORTED:
+        raise RuntimeError(
+            "The default process group of this process was aborted when an earlier job failed. Call `recover()` "
+            "on its collective and use that, start new processes, or call "
+            "`torch.distributed.destroy_process_group()` on every rank and set a new MASTER_PORT. "
+            f"The failure: {ABORTED[dist.group.WORLD]}"
+        )
 
 
 def note_run(collective: Attachable) -> None:
@@ -134,22 +147,18 @@ def _healthy_session(collective: Attachable) -> Session | None:
 def _meet_after_last_run(collective: Attachable) -> bool:
     """In the last run's job, which still watches its ranks and may yet fail. Returns whether that job is open."""
     former = _runs.latest or collective
-    # Ranks whose launched function has returned have closed theirs.
-    if _runs.latest is not None and not former._has_unwound and (session := _healthy_session(former)) is not None:
+    if _runs.latest is not None and (session := _healthy_session(former)) is not None:
         with contextlib.suppress(PeerFailedError, AbortedError):
-            _require_same_run(session)
-            return True
+            session.watch.unanimity.await_the_late(session.patience)
+            # Ranks whose launched function has returned have closed theirs.
+            if not former._has_unwound:
+                _require_same_run(session)
+                return True
     if (job := former._job()) is not None:
         job.await_abort(Deadline(former._settings.teardown_timeout))
-    if dist.group.WORLD is None or dist.group.WORLD not in ABORTED:
+    is_aborted = dist.group.WORLD is not None and dist.group.WORLD in ABORTED
+    if not is_aborted or job is None or job.failure is None or not former._can_recover():
         return False
-    if job is None or job.failure is None or not former._can_recover():
-        raise RuntimeError(
-            "The default process group of this process was aborted when an earlier job failed. Call `recover()` "
-            "on its collective and use that, start new processes, or call "
-            "`torch.distributed.destroy_process_group()` on every rank and set a new MASTER_PORT. "
-            f"The failure: {ABORTED[dist.group.WORLD]}"
-        )
     session = _recover_all(former)
     _require_same_run(session)
     if former is not collective:

@@ -51,6 +51,8 @@ class GpuCalls:
         wait = self._host.new_wait(plan, seconds, async_op)
         with failing_the_job(job, wait), inference_mode():
             job.ledger.begin(wait)
+            job.begin_call()
+            job.raise_if_failed()
             self._queued.append(wait)
             if check is not None:
                 self._unchecked.append((wait, check))

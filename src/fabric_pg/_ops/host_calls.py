@@ -91,10 +91,13 @@ class HostCalls:
         self._obstacles.add(wait)
         wait.call.number = self.next_number()
         self.job.ledger.begin(wait)
+        self.job.begin_call()
 
     def _post(self, plan: Plan[T], wait: Wait) -> list[Transfer]:
         with failing_the_job(self.job, wait):
             self.job.ledger.begin(wait)
+            self.job.begin_call()
+            self.job.raise_if_failed()
             return [self._start(plan, wait)]
 
     def _queue(self, lane: Lane, plan: Plan[T], wait: Wait, posted: list[Transfer]) -> Work[T]:

@@ -132,6 +132,7 @@ class Succession:
         job, ids = session.job, _ids_in(session)
         if error is not None:
             fail_because_of(job, error)
+        session.watch.unanimity.abandon_the_late()
         if job.failure is None:
             job.abort("it has called `recover()`")
         assert job.failure is not None
