@@ -74,7 +74,7 @@ class Program:
         try:
             stack, frame = [], sys._current_frames().get(self._thread.ident or 0)
             while frame is not None:
-                # The program's own thread may ask. A frame that holds this list would keep all callers' variables alive.
+                # The program's own thread may ask. A frame that holds this list would keep its callers alive.
                 if frame.f_globals is not globals():
                     stack.append(frame)
                 frame = frame.f_back
