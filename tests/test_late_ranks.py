@@ -8,8 +8,10 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from harness import await_file, endings_of_processes, error_of, in_processes, soon
-from test_sweeps import Pruned, fit, launch, plugin_maker, prune, prune_on
+from harness import await_file, endings_of_processes, error_of, in_processes, needs, soon, stay_away
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from models import new_trainer
+from test_sweeps import Net, Pruned, fit, launch, plugin_maker, prune, prune_on
 
 from fabric_pg import PeerFailedError, TorchCollective
 
@@ -112,6 +114,41 @@ def test_a_late_ranks_plain_call_that_pairs_with_one_from_outside_the_run_fails_
 
     error = endings_of_processes(work, 2)[0].error
     assert (type(error), "raised Pruned" in str(error)) == (PeerFailedError, True)
+
+
+def test_a_plain_call_that_is_under_way_never_pairs_with_one_from_outside_the_run():
+    def train(fabric):
+        prune_on(1)()
+        dist.all_reduce(torch.ones(1), async_op=True)
+        stay_away(fabric.collective)
+
+    def work(rank):
+        with contextlib.suppress(Pruned):
+            L.Fabric(accelerator="cpu", devices=2, plugins=[TorchCollective(teardown_timeout=2)]).launch(train)
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(torch.ones(1))
+
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError, type(None)]
+
+
+@needs("lightning>=2.5.3", "`save_on_exception`")
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_trainer_saves_and_keeps_its_exception_if_a_late_rank_fails_the_job_during_its_hooks(late, tmp_path):
+    def work(rank):
+        def fault():
+            prune_on(1 - late)()
+            await_file(tmp_path / "in the hooks")
+
+        callbacks = [
+            LambdaCallback(on_exception=lambda *_: soon((tmp_path / "in the hooks").touch)),
+            ModelCheckpoint(tmp_path, filename="{step}", save_on_exception=True),
+        ]
+        plugin = TorchCollective(teardown_timeout=2)
+        new_trainer(plugin=plugin, callbacks=callbacks, enable_checkpointing=True).fit(Net(fault, "on_train_batch_end"))
+
+    errors = [type(ending.error) for ending in endings_of_processes(work, 2)]
+    assert (errors[late], errors[1 - late]) == (PeerFailedError, Pruned)
+    assert [it.name for it in tmp_path.glob("*.ckpt")] == ["step=1.ckpt"]
 
 
 def test_recover_tells_a_late_rank_of_the_exception(tmp_path):

@@ -171,7 +171,9 @@ class Unanimity:
                 return True
         if _exceeds(own.collectives, theirs.collectives):
             return True
-        return self._may_be_in_torch() and _exceeds(own.gloo_calls, theirs.gloo_calls)
+        if not _exceeds(own.gloo_calls, theirs.gloo_calls):
+            return False
+        return self._may_be_in_torch() or not _compat.is_gloo_known_to_be_idle()
 
     def _count(self) -> _Progress:
         progress = _Progress(dict(self._job.ledger.entered), {})

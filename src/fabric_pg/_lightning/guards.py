@@ -10,6 +10,7 @@ from fabric_pg._control.job import Job
 from fabric_pg._control.signals import ARRIVALS
 from fabric_pg._control.symptoms import cause_behind
 from fabric_pg._control.waiting import await_transfer
+from fabric_pg._errors import CollectiveError
 from fabric_pg._lightning.hook import Hook
 from fabric_pg._threads import Task
 
@@ -27,12 +28,19 @@ class Guard(Hook):
         job = self._collective._job()
         if job is None or (job.size == 1 and not self._collective._is_open()):
             return self._original(*args, **kwargs)
+        handling = sys.exc_info()[1] if getattr(self._owner, "interrupted", False) else None
+        try:
+            return self._call_in(job, *args, **kwargs)
+        except CollectiveError:
+            if handling is None or job.failure is None:
+                raise
+        # A Trainer that is running its `on_exception` hooks must get to save a checkpoint.
+        return self._while_unwinding(job, handling, *args, **kwargs)
+
+    def _call_in(self, job: Job, /, *args: Any, **kwargs: Any) -> Any:
         job.begin_call()
         if job.failure is not None:
             job.is_reported = True
-            # A Trainer that is running its `on_exception` hooks must get to save a checkpoint.
-            if getattr(self._owner, "interrupted", False) and (handling := sys.exc_info()[1]) is not None:
-                return self._while_unwinding(job, handling, *args, **kwargs)
             job.raise_if_failed()
         ARRIVALS.reclaim()
         try:
