@@ -35,7 +35,9 @@ def taken_for_granted(code):
     names |= {"L": L, "torch": torch, "torchmetrics": torchmetrics, "signal": signal, "Path": Path}
     names |= {"Model": Plain, "ModelCheckpoint": ModelCheckpoint, "state": {}, "loader": range(3), "batch": [0]}
     names |= {name: torch.ones(1, requires_grad=True) for name in ("embeddings", "own_embeddings")}
-    names |= {"tensor": torch.ones(2), "loss": torch.ones(()), "train": lambda it: (1 / it.global_rank, it.barrier())}
+    names |= {"tensor": torch.ones(2), "loss": torch.ones(())}
+    # The fault waits for all ranks to enter `train`, or a slow one would get it from `launch`, outside the block.
+    names["train"] = lambda fabric: (fabric.barrier(), 1 / fabric.global_rank, fabric.barrier())
     if re.search(r"(?<![\w.])(fabric|collective)[.)]", code) and not re.search(
         r"L\.(Fabric|Trainer)\(|def test_", code
     ):
