@@ -5,6 +5,7 @@ import io
 import os
 import re
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -394,4 +395,11 @@ def test_a_rank_that_makes_no_more_calls_still_fails():
             raise KeyError("no such batch")
         stay_away(fabric.collective)
 
-    assert verdicts(endings_of_processes(lambda _: new_fabric().launch(train), 2))[0] == (PeerFailedError, (1,))
+    def work(rank):
+        try:
+            new_fabric(teardown_timeout=2).launch(train)
+        except KeyError:
+            # As Python does for an exception that nobody catches.
+            sys.excepthook(*sys.exc_info())
+
+    assert verdicts(endings_of_processes(work, 2))[0] == (PeerFailedError, (1,))

@@ -85,12 +85,12 @@ def test_the_tuners_exception_is_no_failure(tmp_path):
     assert (causes, "world" in trainer.collective) == ([], True)
 
 
-def test_a_collective_that_is_open_for_another_world_is_refused():
+def test_a_collective_that_is_open_for_another_world_is_refused(tmp_path):
     def work(rank):
-        trainer = new_trainer()
-        trainer.fit(Model())
-        with pytest.raises(RuntimeError, match=r"is open as rank . of 2, but this run is rank 0 of 1"):
-            new_trainer(1, plugin=trainer.collective).test(Model())
+        store = torch.distributed.FileStore(str(tmp_path / "store"))
+        plugin = TorchCollective().setup(store=store, rank=1 - rank, world_size=2)
+        with pytest.raises(RuntimeError, match=f"is open as rank {1 - rank} of 2, but this run is rank {rank} of 2"):
+            new_trainer(plugin=plugin).fit(Model())
 
     assert in_processes(work, 2) == [None, None]
 
