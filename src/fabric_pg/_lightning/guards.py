@@ -39,11 +39,9 @@ class Guard(Hook):
 
     def _call_in(self, job: Job, /, *args: Any, **kwargs: Any) -> Any:
         job.begin_call()
-        if job.failure is not None:
-            job.is_reported = True
-            job.raise_if_failed()
-        ARRIVALS.reclaim()
         try:
+            job.raise_if_failed()
+            ARRIVALS.reclaim()
             result = self._call(*args, **kwargs)
             # An aborted NCCL call ends as if it had succeeded.
             job.raise_if_failed()

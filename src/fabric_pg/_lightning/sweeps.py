@@ -156,8 +156,7 @@ def _meet_after_last_run(collective: Attachable) -> bool:
                 return True
     if (job := former._job()) is not None:
         job.await_abort(Deadline(former._settings.teardown_timeout))
-    is_aborted = dist.group.WORLD is not None and dist.group.WORLD in ABORTED
-    if not is_aborted or job is None or job.failure is None or not former._can_recover():
+    if dist.group.WORLD not in ABORTED or job is None or job.failure is None or not former._can_recover():
         return False
     session = _recover_all(former)
     _require_same_run(session)
