@@ -154,8 +154,8 @@ def test_a_trainer_saves_and_keeps_its_exception_if_a_late_rank_fails_the_job_du
 def test_recover_tells_a_late_rank_of_the_exception(tmp_path):
     def work(rank):
         def fault():
-            while rank == 0 and plugin.status().failure is None:
-                time.sleep(0.05)
+            if rank == 0:
+                stay_away(plugin)
             prune_on(1)()
 
         error, _ = error_of(lambda: fit([plugin], fault))

@@ -89,7 +89,7 @@ def prune_on(rank):
 def test_trials_that_all_ranks_prune_leave_the_sweep_as_it_is_on_stock(run, kind):
     def sweep(rank, kind):
         aborts, results = [], []
-        plugins = plugin_maker(kind, on_abort=aborts.append, teardown_timeout=60)
+        plugins = plugin_maker(kind, on_abort=aborts.append)
         for fault in (prune, lambda: None, prune, lambda: (time.sleep(3 * rank), prune()), lambda: None):
             with contextlib.suppress(Pruned):
                 results.append(run(plugins(), fault))

@@ -111,7 +111,7 @@ def test_warnings_and_short_lived_groups_leave_the_store_flat():
             return (before := keys_after(2)), keys_after(4, before)
 
     before, after = in_processes(work, 2)[0]
-    assert after <= before
+    assert after == before
 
 
 def broken(*_, **__):
