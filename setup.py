@@ -7,9 +7,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 SHARED_MEMORY = Extension(
-    "fabric_pg._shm._native",
-    sources=sorted(glob("src/fabric_pg/_shm/*.c")),
-    depends=sorted(glob("src/fabric_pg/_shm/*.h")),
+    "fabric_pg._transports.shm._native",
+    sources=sorted(glob("src/fabric_pg/_transports/shm/*.c")),
+    depends=sorted(glob("src/fabric_pg/_transports/shm/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     # Without contraction, every processor rounds alike.

@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from fabric_pg import TorchCollective, restartable
-from fabric_pg._control.board import client_behind
+from fabric_pg._c10d.stores import tcp_client_of
 
 RANKS = 4
 FAULTS = {"An exception": range(RANKS), "SIGKILL": range(1, RANKS), "SIGKILL of rank 0": [0]}
@@ -53,7 +53,7 @@ def struck_often(fabric, count, found):
     if generation in (1, count):
         time.sleep(1)
         gc.collect()
-        process, store = psutil.Process(), client_behind(fabric.collective._session.site.store)
+        process, store = psutil.Process(), tcp_client_of(fabric.collective._runtime.current.spec.store)
         row = (generation, process.num_threads(), process.num_fds(), process.memory_info().rss >> 20, store.num_keys())
         found.append(fabric.collective.share(row))
     if generation == count:

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import signal
 import sys
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from harness import Resources
 from hosts import Cluster, why_no_cluster
 from hypothesis import HealthCheck, settings
+from running import running_fork_server
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 # torch asks DNS for the name behind every store connection, and a lost answer costs 5 s. Ask nobody.
@@ -21,6 +24,37 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh", action="store_true", help="start every program in a new interpreter")
+
+
+def pytest_configure(config):
+    is_worker = hasattr(config, "workerinput")
+    if sys.platform == "linux" and not is_worker and not config.getoption("fresh"):
+        server = contextlib.ExitStack()
+        server.enter_context(running_fork_server())
+        config.add_cleanup(server.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_on_tcp = hasattr(item, "callspec") and item.callspec.params.get("either_transport") == "tcp"
+        sample = item.get_closest_marker("sample")
+        is_unsampled = sample is not None and item.callspec.id not in sample.args
+        if is_unsampled or (is_on_tcp and not item.get_closest_marker("both_transports")):
+            item.add_marker("slow")
+    # A test that takes minutes must not begin last. Each worker starts with two, so they are spread out.
+    for place, item in enumerate([item for item in items if item.get_closest_marker("timeout")]):
+        items.insert(2 * place, items.pop(items.index(item)))
+
+
+def pytest_collection_finish():
+    # Ranks are forked from this process. Their collections would otherwise copy and visit all of torch's objects.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

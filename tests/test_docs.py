@@ -1,5 +1,6 @@
 """The manual's Python runs, on 4 ranks, and its links lead somewhere."""
 
+import ast
 import os
 import re
 import signal
@@ -73,3 +74,13 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], (target, anchor)
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/**/*.py"))
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("\n## Long waits")[0]
+    quotes = [quote for cell in re.findall(r"^\| (.*?) \|", tables, re.M) for quote in re.findall("`(.*?)`", cell)]
+    parts = [part.strip() for quote in quotes for part in re.split(r"ranks \d, \d|\d+ s", quote)]
+    assert len(quotes) > 35
+    assert [part for part in parts if part not in texts] == []

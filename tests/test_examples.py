@@ -4,12 +4,14 @@ import re
 import runpy
 
 import pytest
-from harness import ROOT, needs_fsdp, python
+from harness import ROOT, needs_fsdp
+from running import python
 
 TRAIN = ROOT / "examples/train.py"
 TEXT = "Grüße aus dem Süden.\nA second line.\n" * 3
 
 
+@pytest.mark.slow
 def test_the_mesh_has_the_losses_of_one_process(tmp_path):
     def losses(*mesh):
         code, output = python(TRAIN, "--steps=25", "--losses=losses.json", *mesh, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
@@ -55,6 +57,7 @@ def printed_numbers(example, *arguments, cwd):
     return [float(number) for number in re.findall(r"(?:loss|accuracy|auroc) (\d+\.\d+)", output)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "alone"),
     [("contrastive.py", ["--ranks=1"]), pytest.param("sharded.py", ["--dp=1", "--tp=1"], marks=needs_fsdp)],
@@ -65,12 +68,14 @@ def test_training_on_several_ranks_has_the_losses_of_one(example, alone, tmp_pat
     assert printed_numbers(example, cwd=tmp_path) == pytest.approx(losses, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_evaluation_on_uneven_shards_is_exact(tmp_path):
     alone = printed_numbers("exact_evaluation.py", "--ranks=1", cwd=tmp_path)
     assert len(alone) == 3
     assert printed_numbers("exact_evaluation.py", cwd=tmp_path) == alone
 
 
+@pytest.mark.slow
 def test_the_failure_tour(tmp_path):
     code, output = python(ROOT / "examples/failure_tour.py", "kill", "mismatch", cwd=tmp_path)
     assert code == 0, output
@@ -84,12 +89,14 @@ def survive(folder, *arguments):
     return code, re.findall(r"from step \d+ on \d", output), re.findall(r"with weights (\w+)", output)
 
 
+@pytest.mark.slow
 def test_after_an_exception_the_weights_are_those_of_an_undisturbed_run(tmp_path):
     _, _, (weights,) = survive(tmp_path / "calm", "--ranks=3", "--fault=none")
     starts = ["from step 0 on 3", "from step 40 on 3"]
     assert survive(tmp_path / "struck", "--ranks=3", "--fault=exception") == (0, starts, [weights])
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_weights_are_those_of_a_run_resumed_on_fewer_ranks(tmp_path):
     survive(tmp_path / "calm", "--fault=none", "--steps=40")
     _, _, (weights,) = survive(tmp_path / "calm", "--fault=none", "--ranks=3")

@@ -6,10 +6,18 @@ from fabric_pg._cli import answer_early as _answer_early
 # Importing torch takes seconds, which `fabric-pg --help` should not.
 _answer_early()
 
+import sys as _sys
+
 import torch as _torch
 
-from fabric_pg._collective import TorchCollective
-from fabric_pg._control.abort import Abort, AbortState, AbortTorchDistributed
+from fabric_pg._api import status as _status
+from fabric_pg._api.collective import TorchCollective
+from fabric_pg._api.gloo_collective import GlooCollective
+from fabric_pg._api.group import Group
+from fabric_pg._api.registry import Registry
+from fabric_pg._api.restartable import restartable
+from fabric_pg._api.status import GroupStatus, PendingCall, Status
+from fabric_pg._comm.work import Work
 from fabric_pg._errors import (
     AbortedError,
     CollectiveError,
@@ -22,16 +30,11 @@ from fabric_pg._errors import (
     PeerFailedError,
     UnknownGroupError,
 )
-from fabric_pg._gloo_collective import GlooCollective
-from fabric_pg._group import Group
-from fabric_pg._lightning import Attachment
-from fabric_pg._lightning import accept_in_cli as _accept_in_cli
-from fabric_pg._metrics import MetricBinding
-from fabric_pg._ops.work import Work
-from fabric_pg._recovery.succession import Recovery
-from fabric_pg._registry import Registry
-from fabric_pg._restartable import restartable
-from fabric_pg._status import GroupStatus, PendingCall, Status
+from fabric_pg._lightning.attach import Attachment
+from fabric_pg._lightning.connectors import accept_in_cli as _accept_in_cli
+from fabric_pg._metrics.binding import MetricBinding
+from fabric_pg._runtime.abort_steps import Abort, AbortState, AbortTorchDistributed
+from fabric_pg._runtime.recovery import Recovery
 
 __all__ = [
     "Abort",
@@ -64,6 +67,8 @@ __all__ = [
 # Tracebacks and pickles show the public names, so the private modules are free to move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+# Release 0.1.0 pickled a `Status` with a class of that module.
+_sys.modules[f"{__name__}._status"] = _status
 
 # Both are asked before any collective is constructed, and both concern our own classes only.
 _torch.serialization.add_safe_globals([GlooCollective, Group, TorchCollective])

@@ -1,3 +1,5 @@
+"""The entry point of `python -m fabric_pg`."""
+
 import sys
 
 from fabric_pg._cli import main

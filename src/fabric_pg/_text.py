@@ -1,8 +1,8 @@
-"""Keeps texts short that grow with the user's data or with the job."""
+"""Helpers for messages. They keep short what grows with the user's data or with the job."""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # Of one call, value or list in a message.
 _LONGEST_QUOTE = 500
@@ -37,3 +37,18 @@ def text_of(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<it cannot be printed>"
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def align_columns(rows: Iterable[Sequence[str]], figures_from: int = 99) -> list[str]:
+    """The lines of a table. Columns from the index `figures_from` on are aligned to the right."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def fit(column: int, cell: str) -> str:
+        return cell.rjust(widths[column]) if column >= figures_from else cell.ljust(widths[column])
+
+    return ["  ".join(fit(*cell) for cell in enumerate(row)).rstrip() for row in rows]

@@ -11,7 +11,7 @@ import lightning as L
 import torch
 import torchmetrics
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "support"))
 
 from harness import in_processes
 from models import Model, Remembering, new_fabric, new_trainer

@@ -1,12 +1,13 @@
 """The command line. This file imports no torch, so that `--help` answers at once."""
 
 import argparse
-import importlib.metadata
 import math
 import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+
+from fabric_pg._cli.versions import version_of
 
 _DOCTOR = """\
 Show this host's versions, backends, transports, interfaces and variables, and each problem with its cure.
@@ -39,13 +40,6 @@ def answer_early() -> None:
     is_module = sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in ("fabric_pg", "-mfabric_pg")
     if is_module or os.path.basename(sys.argv[0]).removesuffix(".exe") == "fabric-pg":
         _parser().parse_args()
-
-
-def version_of(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from fabric_pg import testing
+from fabric_pg._api.gloo_collective import GlooCollective
 from fabric_pg._cli import timing
-from fabric_pg._cli.tables import table
-from fabric_pg._gloo_collective import GlooCollective
+from fabric_pg._text import align_columns
 
 _DEADLINE = 24 * 3600
 _TITLES = {"gloo": "Gloo", "mpi": "MPI", "local_add": "one add_"}
@@ -76,9 +76,11 @@ def _as_text(found: dict[str, Any]) -> str:
         f"{found['ranks']} ranks over {found['transport']}, float32. Median microseconds a call, "
         "and in brackets how many times as long as fabric_pg."
     )
-    return "\n".join([title, f"MPI: {found['mpi'] or 'not measured'}", "", *table(lines, figures_from=1)])
+    return "\n".join([title, f"MPI: {found['mpi'] or 'not measured'}", "", *align_columns(lines, figures_from=1)])
 
 
 def _name_size(nbytes: int) -> str:
-    unit, shift = next((it for it in (("GB", 30), ("MB", 20), ("KB", 10)) if nbytes % (1 << it[1]) == 0), ("B", 0))
+    unit, shift = next(
+        (pair for pair in (("GB", 30), ("MB", 20), ("KB", 10)) if nbytes % (1 << pair[1]) == 0), ("B", 0)
+    )
     return f"{nbytes >> shift} {unit}" if nbytes else ""

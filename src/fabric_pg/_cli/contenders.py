@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fabric_pg._collective import TorchCollective
+from fabric_pg._api.collective import TorchCollective
 
 Contender = Callable[[], object]
 

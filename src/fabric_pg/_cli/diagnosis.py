@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fabric_pg._cli.findings import Link, Problem
-from fabric_pg._control.cause import name_ranks
+from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._network.pairs import most_broken
 
 _SLOW_FACTOR = 5
@@ -28,8 +28,8 @@ def best_figures(links: Sequence[Link]) -> dict[int, tuple[float, float]]:
 def find_slow(figures: Mapping[int, tuple[float, float]], hosts: Mapping[int, str]) -> list[Problem]:
     if not figures:
         return []
-    latency = statistics.median_low(it[0] for it in figures.values())
-    rate = statistics.median_high(it[1] for it in figures.values())
+    latency = statistics.median_low(figure[0] for figure in figures.values())
+    rate = statistics.median_high(figure[1] for figure in figures.values())
     slow: dict[str, list[int]] = defaultdict(list)
     for rank, own in sorted(figures.items()):
         if own[0] > max(latency * _SLOW_FACTOR, latency + _NOISE_US) or own[1] < rate / _SLOW_FACTOR:

@@ -12,20 +12,21 @@ from typing import NamedTuple
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
-from fabric_pg import _site
 from fabric_pg._cli import diagnosis, host, links, tables
 from fabric_pg._cli.findings import Findings, Problem, Rank
-from fabric_pg._collective import TorchCollective
-from fabric_pg._control.cause import name_ranks
-from fabric_pg._control.job import Job
-from fabric_pg._environment import redirected
+from fabric_pg._control.plane import ControlPlane
+from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._errors import CollectiveError, CollectiveTimeoutError, MismatchError
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import make_offer
 from fabric_pg._network.options import NetworkOptions
-from fabric_pg._network.routes import Sighting, find_route
-from fabric_pg._scope import Scope
-from fabric_pg._session import Session
+from fabric_pg._network.routes import RouteProbe, find_route
+from fabric_pg._process.environment import redirected
+from fabric_pg._runtime.bootstrap import connect_to_job, find_rank
+from fabric_pg._runtime.generation import OpeningStage
+from fabric_pg._runtime.runtime import Runtime
+from fabric_pg._runtime.settings import Settings
+from fabric_pg._runtime.world import on_store
 
 _SETTING_CURE = "Change that setting, or give this host what it asks for."
 _STORE_CURE = (
@@ -35,6 +36,8 @@ _STORE_CURE = (
 
 
 class Place(NamedTuple):
+    """This process's rank in the job, and the address of the job's store."""
+
     rank: int
     size: int
     address: str | None
@@ -50,10 +53,10 @@ def run(options: argparse.Namespace) -> int:
         return 2
     with _stdout_kept_clean() as write:
         findings = host.examine(place.address)
-        sighting = Sighting.take(place.address)
-        offer = make_offer(network, find_route(sighting, ()))
+        route_probe = RouteProbe.take(place.address)
+        offer = make_offer(network, find_route(route_probe, ()))
         # The main host's choice depends on what the other hosts see.
-        if (place.address is None or sighting.main) and not (place.size > 1 and sighting.is_on_main_host):
+        if (place.address is None or route_probe.main) and not (place.size > 1 and route_probe.is_on_main_host):
             host.note_choice(findings.host, offer)
         if offer.problem:
             findings.problems.append(Problem(offer.problem, _SETTING_CURE))
@@ -62,12 +65,12 @@ def run(options: argparse.Namespace) -> int:
             write(tables.as_json(findings) if options.json else tables.as_text(findings))
 
         if place.size == 1:
-            host.judge_alone(findings, offer, sighting)
+            host.judge_alone(findings, offer, route_probe)
             show()
         else:
             for problem in findings.problems:
                 problem.ranks = [place.rank]
-            _join_job(place, network, options.timeout, findings, show, can_go=sighting.main is not None)
+            _join_job(place, network, options.timeout, findings, show, can_go=route_probe.main is not None)
     return int(bool(findings.problems))
 
 
@@ -76,7 +79,7 @@ def _find_place(address: str | None, port: int | None, is_local: bool) -> Place:
     address, own_port = address or variables.get("MASTER_ADDR"), port or variables.get("MASTER_PORT")
     rank, size = 0, 1
     if variables.get("WORLD_SIZE") and variables.get("RANK"):
-        rank, size = _site.find_rank(None, None, None)
+        rank, size = find_rank(None, None, None)
     # A batch script has SLURM_NTASKS too, and is only one process.
     elif "SLURM_STEP_NUM_TASKS" in variables and "SLURM_PROCID" in variables:
         rank, size = int(variables["SLURM_PROCID"]), int(variables["SLURM_STEP_NUM_TASKS"])
@@ -104,23 +107,24 @@ def _join_job(
     address = str(place.address).strip("[]")
     url = f"tcp://{f'[{address}]' if ':' in address else address}:{place.port}"
     try:
-        store = _site.connect(url, None, None, place.rank, place.size, seconds)
+        store = connect_to_job(url, None, None, place.rank, place.size, seconds)
     except (CollectiveError, dist.DistError, OSError, ValueError) as error:
         findings.problems.append(Problem(str(error).splitlines()[0], _STORE_CURE, [0]))
         return show()
-    site = _site.on_store(store, place.rank, place.size, "gloo", seconds)
-    settings = replace(TorchCollective(warn_after=None, heartbeat_timeout=max(seconds, 10))._settings, network=network)
-    session = Session(settings, Scope(), site)
+    spec = on_store(store, place.rank, place.size, "gloo", seconds)
+    runtime = Runtime(replace(Settings.parse(warn_after=None, heartbeat_timeout=max(seconds, 10)), network=network))
     is_shown = False
     try:
-        negotiation = session.launch.meet(site)
-        _examine_job(session.job, negotiation, findings)
-        if is_shown := place.rank == 0:
-            show()
-        # A launcher ends all ranks once one has exited with a problem.
-        negotiation.exchange(None)
+        runtime.open(spec, until=OpeningStage.RENDEZVOUS)
+        control, negotiation = runtime.current.control, runtime.current.rendezvous.negotiation
+        assert negotiation is not None
+        with control.failure.delivering():
+            _examine_job(control, negotiation, findings)
+            if is_shown := place.rank == 0:
+                show()
+            # A launcher ends all ranks once one has exited with a problem.
+            negotiation.exchange(None)
     except CollectiveError as error:
-        session.job.is_reported = True
         what, cure = str(error), _STORE_CURE
         if isinstance(error, CollectiveTimeoutError):
             what = f"Not there after {seconds:g} s: {name_ranks(error.ranks)}."
@@ -130,13 +134,13 @@ def _join_job(
         if not is_shown and (place.rank == 0 or 0 in error.ranks or not error.ranks):
             show()
     finally:
-        session.close()
+        runtime.close()
     return None
 
 
-def _examine_job(job: Job, negotiation: Negotiation, findings: Findings) -> None:
+def _examine_job(control: ControlPlane, negotiation: Negotiation, findings: Findings) -> None:
     offers = negotiation.exchange_offers()
-    host.note_choice(findings.host, offers.offers[job.rank])
+    host.note_choice(findings.host, offers.offers[control.rank])
     own = [[problem.what, problem.cure] for problem in findings.problems]
     notes = negotiation.exchange([findings.host.versions, own])
     sufferers: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -145,9 +149,9 @@ def _examine_job(job: Job, negotiation: Negotiation, findings: Findings) -> None
             sufferers[what, cure].append(rank)
     findings.problems = [Problem(*problem, ranks) for problem, ranks in sufferers.items()]
     findings.problems += diagnosis.find_odd_versions({rank: note[0] for rank, note in notes.items()})
-    findings.ranks = [Rank(rank, offers.hosts[rank], offers.describe(rank)) for rank in range(job.size)]
+    findings.ranks = [Rank(rank, offers.hosts[rank], offers.describe(rank)) for rank in range(control.size)]
     if (fault := offers.find_fault()) is None:
-        findings.links = links.measure(job, negotiation, offers)
+        findings.links = links.measure(control, negotiation, offers)
         figures = diagnosis.best_figures(findings.links)
         for rank, (latency, rate) in figures.items():
             findings.ranks[rank].latency_us, findings.ranks[rank].megabytes_per_second = latency, rate

@@ -7,6 +7,8 @@ from fabric_pg._network.interfaces import Interface
 
 @dataclass
 class Problem:
+    """Something that would break a job, and what to do about it."""
+
     what: str
     cure: str
     # Empty without a launcher, or if no rank can be blamed.
@@ -15,6 +17,8 @@ class Problem:
 
 @dataclass
 class Host:
+    """The software, interfaces and settings of one host."""
+
     name: str
     versions: dict[str, str]
     backends: dict[str, bool]
@@ -29,6 +33,8 @@ class Host:
 
 @dataclass
 class Link:
+    """The measured connection between two ranks."""
+
     ranks: tuple[int, int]
     is_local: bool
     latency_us: float | None = None
@@ -49,6 +55,8 @@ class Rank:
 
 @dataclass
 class Findings:
+    """All that the doctor reports."""
+
     host: Host
     ranks: list[Rank] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)

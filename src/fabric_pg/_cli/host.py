@@ -7,16 +7,16 @@ import socket
 import torch
 import torch.distributed as dist
 
-from fabric_pg import _lightning
-from fabric_pg._cli import version_of
+from fabric_pg._c10d.backends import has_nccl
 from fabric_pg._cli.findings import Findings, Host, Problem
+from fabric_pg._cli.versions import version_of
+from fabric_pg._lightning.connectors import accept_in_plugins
 from fabric_pg._network import interfaces, shared_memory, transports
 from fabric_pg._network.interfaces import Pattern
 from fabric_pg._network.offers import INTERFACE_VARIABLE, Offer
-from fabric_pg._network.routes import Sighting
-from fabric_pg._shm import WHY_MISSING
-from fabric_pg._site import has_nccl
-from fabric_pg._threads import Task
+from fabric_pg._network.routes import RouteProbe
+from fabric_pg._process.threads import Task
+from fabric_pg._transports.shm import WHY_MISSING
 
 _DNS_SECONDS = 3.0
 _PREFIXES = ("GLOO_", "TORCH_GLOO_", "NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "MASTER_")
@@ -45,17 +45,17 @@ def note_choice(host: Host, offer: Offer) -> None:
         host.chosen_interfaces = [endpoint.interface for endpoint in offer.binding().endpoints]
 
 
-def judge_alone(findings: Findings, offer: Offer, sighting: Sighting) -> None:
+def judge_alone(findings: Findings, offer: Offer, route_probe: RouteProbe) -> None:
     """What the choice would mean in a job, without other ranks to compare with."""
     main, variables = findings.host.main_address, os.environ
     if variables.get("SLURM_NTASKS", "1") != "1":
         findings.notes.append("No ranks were connected. For that, start this command with srun.")
     if main is None:
         findings.notes.append("To see the choice in a job on several hosts, give --main-address.")
-    elif sighting.is_on_main_host:
+    elif route_probe.is_on_main_host:
         findings.notes.append("This is the main host. In a job on several, it binds where the others find it.")
-    elif sighting.main is not None and not (offer.problem or offer.is_on_route):
-        if any(it.address and interfaces.is_loopback(it.address) for it in offer.binding().endpoints):
+    elif route_probe.main is not None and not (offer.problem or offer.is_on_route):
+        if any(endpoint.address and interfaces.is_loopback(endpoint.address) for endpoint in offer.binding().endpoints):
             what = f"Gloo would bind loopback ({offer.reason}), where the host of {main} cannot reach it."
             findings.problems.append(Problem(what, "Leave that setting out, or name an interface that others reach."))
         else:
@@ -71,13 +71,13 @@ def _is_dns_slow(main_address: str) -> bool:
             is_mapped = ":" not in address and socket.has_dualstack_ipv6()
             socket.getnameinfo((f"::ffff:{address}" if is_mapped else address, 0), 0)
 
-    return not Task("dns", look_up).poll(_DNS_SECONDS)
+    return not Task("probe", look_up).poll(_DNS_SECONDS)
 
 
 def _find_problems(host: Host) -> list[Problem]:
     problems = []
     try:
-        _lightning.install()
+        accept_in_plugins()
     except RuntimeError as error:
         problems.append(Problem(str(error), "Install versions of fabric-pg and Lightning that go together."))
     if torch.cuda.device_count() and not dist.is_nccl_available():
@@ -88,14 +88,14 @@ def _find_problems(host: Host) -> list[Problem]:
         what = f"DNS takes over {_DNS_SECONDS:g} s for {host.main_address}, and torch asks it for every connection."
         cure = "Mend /etc/resolv.conf, or list the job's hosts in /etc/hosts, IPv4 addresses also as ::ffff:ADDRESS."
         problems.append(Problem(what, cure))
-    if host.main_address and Sighting.take(host.main_address).main is None:
+    if host.main_address and RouteProbe.take(host.main_address).main is None:
         if addresses := interfaces.resolve(host.main_address):
             what = f"There is no route to the main address {host.main_address} ({', '.join(addresses)})."
         else:
             what = f"The main address {host.main_address} does not resolve."
         problems.append(Problem(what, "Set MASTER_ADDR to an address of rank 0's host that every host can reach."))
     nccl = Pattern.parse(text := os.environ.get("NCCL_SOCKET_IFNAME", ""))
-    if nccl.names and not any(it.is_usable and nccl.matches(it.name) for it in host.interfaces):
+    if nccl.names and not any(interface.is_usable and nccl.matches(interface.name) for interface in host.interfaces):
         what = f"NCCL_SOCKET_IFNAME={text} matches no interface that is up, so NCCL cannot start."
         problems.append(Problem(what, f"Unset it, or name one of: {', '.join(map(str, host.interfaces))}."))
     return problems
@@ -112,7 +112,7 @@ def _take_notes(host: Host) -> list[str]:
     if not gloo.names and (not own or interfaces.is_loopback(own[0])):
         found = f"resolves to {own[0]}" if own else "does not resolve"
         notes.append(f"This host's name {found}. Without fabric_pg, Gloo would bind loopback and fail across hosts.")
-    elif not gloo.names and host.main_address and Sighting.take(host.main_address).source not in (None, *own):
+    elif not gloo.names and host.main_address and RouteProbe.take(host.main_address).source not in (None, *own):
         notes.append(f"Without fabric_pg, Gloo would bind {own[0]}. If that is the faster network, name its interface.")
     if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
         notes.append("TORCH_DISTRIBUTED_DEBUG=DETAIL is slow, and hides torch's own calls from an abort.")

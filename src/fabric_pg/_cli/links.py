@@ -6,14 +6,14 @@ from datetime import timedelta
 
 import torch
 
+from fabric_pg._c10d.backends import Backend
 from fabric_pg._cli.findings import Link
-from fabric_pg._compat import Backend
-from fabric_pg._control.job import Job
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._network import pairs
 from fabric_pg._network.agreement import Offers
 from fabric_pg._network.negotiation import Negotiation
-from fabric_pg._threads import Task
+from fabric_pg._process.threads import Task
 
 _PATIENCE = 8.0
 _PINGS = 30
@@ -22,17 +22,17 @@ _PAYLOADS = (1 << 16, 1 << 20, *[1 << 23] * 3)
 _ENOUGH_SECONDS = 0.25
 
 
-def measure(job: Job, negotiation: Negotiation, offers: Offers) -> list[Link]:
+def measure(control: ControlPlane, negotiation: Negotiation, offers: Offers) -> list[Link]:
     """Every rank calls this, and gets the links of all."""
-    ends, errors = negotiation.connect_pairs(offers, range(job.size), _PATIENCE)
+    ends, errors = negotiation.connect_pairs(offers, range(control.size), _PATIENCE)
     own = []
-    for peer in pairs.partners(job.rank, job.size):
+    for peer in pairs.partners(control.rank, control.size):
         if peer is not None:
-            pair = (min(job.rank, peer), max(job.rank, peer))
-            link = Link(pair, offers.networks[peer] == offers.networks[job.rank], error=errors[pair] or None)
+            pair = (min(control.rank, peer), max(control.rank, peer))
+            link = Link(pair, offers.networks[peer] == offers.networks[control.rank], error=errors[pair] or None)
             if link.error is None:
-                timing = Task("timing", functools.partial(_time, ends[peer].result(), link))
-                await_transfer(job, timing)
+                timing = Task("probe", functools.partial(_time, ends[peer].result(), link))
+                await_transfer(control, timing)
                 link.error = pairs.error_of(timing) or None
             own.append(vars(link))
         negotiation.exchange(None)
@@ -90,6 +90,6 @@ def _join(one: Link, other: Link) -> Link:
     """A link is as fast as its slower direction."""
     link = Link((one.ranks[0], one.ranks[1]), one.is_local, error=one.error or other.error)
     if link.error is None:
-        link.latency_us = round(min(it.latency_us or 0 for it in (one, other)), 1)
-        link.megabytes_per_second = round(min(it.megabytes_per_second or 0 for it in (one, other)), 2)
+        link.latency_us = round(min(half.latency_us or 0 for half in (one, other)), 1)
+        link.megabytes_per_second = round(min(half.megabytes_per_second or 0 for half in (one, other)), 2)
     return link

@@ -2,11 +2,11 @@
 
 import json
 import textwrap
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from fabric_pg._cli.findings import Findings, Host, Rank
-from fabric_pg._control.cause import name_ranks
+from fabric_pg._diagnosis.messages import name_ranks
+from fabric_pg._text import align_columns
 
 _MOST_RANKS = 64
 
@@ -30,20 +30,10 @@ def as_text(findings: Findings) -> str:
     return "\n\n".join(blocks if findings.problems else [*blocks, "No problems found."]) + "\n"
 
 
-def table(rows: Iterable[Sequence[str]], figures_from: int = 99) -> list[str]:
-    rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def fit(column: int, cell: str) -> str:
-        return cell.rjust(widths[column]) if column >= figures_from else cell.ljust(widths[column])
-
-    return ["  ".join(fit(*cell) for cell in enumerate(row)).rstrip() for row in rows]
-
-
 def _describe_host(host: Host) -> dict[str, list[str]]:
     def split(flags: dict[str, bool]) -> str:
         present, absent = ([name for name in flags if flags[name] is state] for state in (True, False))
-        return ", ".join(present) + f" (not here: {', '.join(absent)})" * bool(absent)
+        return ", ".join(present) + (f" (not here: {', '.join(absent)})" if absent else "")
 
     facts = [
         ("Versions", ", ".join(f"{name} {version}" for name, version in host.versions.items())),
@@ -54,26 +44,32 @@ def _describe_host(host: Host) -> dict[str, list[str]]:
     ]
     interfaces = (
         (
-            it.name,
-            "up" if it.is_up else "down",
-            ", ".join(it.addresses),
-            "<- chosen" * (it.name in host.chosen_interfaces),
+            interface.name,
+            "up" if interface.is_up else "down",
+            ", ".join(interface.addresses),
+            "<- chosen" if interface.name in host.chosen_interfaces else "",
         )
-        for it in host.interfaces
+        for interface in host.interfaces
     )
     variables = [f"{name}={value}" for name, value in host.variables.items()]
-    return {f"Host {host.name}": table(facts), "Interfaces": table(interfaces), "Variables": variables or ["none set"]}
+    return {
+        f"Host {host.name}": align_columns(facts),
+        "Interfaces": align_columns(interfaces),
+        "Variables": variables or ["none set"],
+    }
 
 
 def _describe_ranks(findings: Findings) -> list[str]:
     def row(rank: Rank) -> tuple[str, ...]:
-        figures = ("-" if it is None else f"{it:,.0f}" for it in (rank.latency_us, rank.megabytes_per_second))
+        figures = (
+            "-" if figure is None else f"{figure:,.0f}" for figure in (rank.latency_us, rank.megabytes_per_second)
+        )
         return (str(rank.rank), rank.host, textwrap.shorten(rank.choice, 90), *figures)
 
     blamed = {rank for problem in findings.problems for rank in problem.ranks}
-    shown = sorted(findings.ranks, key=lambda it: it.rank not in blamed)[:_MOST_RANKS]
+    shown = sorted(findings.ranks, key=lambda entry: entry.rank not in blamed)[:_MOST_RANKS]
     heading = ("Rank", "Host", "Gloo", "Latency, µs", "MB/s")
-    lines = table([heading, *map(row, sorted(shown, key=lambda it: it.rank))], figures_from=3)
+    lines = align_columns([heading, *map(row, sorted(shown, key=lambda entry: entry.rank))], figures_from=3)
     if hidden := len(findings.ranks) - len(shown):
         lines.append(f"and {hidden} more, which --json lists")
     return lines

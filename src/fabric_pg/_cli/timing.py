@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fabric_pg._api.collective import TorchCollective
+from fabric_pg._api.gloo_collective import GlooCollective
 from fabric_pg._cli.contenders import Contender, for_operation
-from fabric_pg._collective import TorchCollective
-from fabric_pg._gloo_collective import GlooCollective
 
 _TURN_SECONDS = 0.005
 
@@ -56,10 +56,14 @@ def _take_turns(contenders: Mapping[str, Contender], task: Task, collective: Tor
     # A short turn is mostly the ranks' uneven start, so it takes a few to find the right length.
     for _ in range(4):
         calls = {
-            name: max(round(_TURN_SECONDS / seconds_per_call(it, calls[name])), 1) for name, it in contenders.items()
+            name: max(round(_TURN_SECONDS / seconds_per_call(contender, calls[name])), 1)
+            for name, contender in contenders.items()
         }
-    rounds = [{name: seconds_per_call(it, calls[name]) for name, it in contenders.items()} for _ in range(task.rounds)]
-    return {name: round(statistics.median(it[name] for it in rounds) * 1e6, 2) for name in contenders}
+    rounds = [
+        {name: seconds_per_call(contender, calls[name]) for name, contender in contenders.items()}
+        for _ in range(task.rounds)
+    ]
+    return {name: round(statistics.median(times[name] for times in rounds) * 1e6, 2) for name in contenders}
 
 
 def _run_under_mpiexec(task: Task, result: Path) -> None:

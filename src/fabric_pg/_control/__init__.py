@@ -1,1 +1,1 @@
-"""The control plane: who is alive, who failed first, who is late. It speaks JSON over the job's own store."""
+"""The control plane: the job's first failure, the store client, heartbeats, the watchdog and pending calls."""

@@ -3,16 +3,14 @@
 `TORCHELASTIC_RESTART_COUNT` cannot: each agent has its own, and counts only the failures of its own workers.
 """
 
-import logging
 import math
 
 from torch.distributed import PrefixStore, Store
 
-from fabric_pg._control.cause import name_ranks
+from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._errors import CollectiveTimeoutError
-from fabric_pg._threads import Deadline
-
-log = logging.getLogger("fabric_pg")
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.logs import log
 
 
 def join_attempt(store: Store, rank: int, size: int, seconds: float, warn_after: float | None) -> Store:
@@ -20,22 +18,24 @@ def join_attempt(store: Store, rank: int, size: int, seconds: float, warn_after:
     root, deadline = f"fabric_pg/attempts/{size}", Deadline(seconds)
     while True:
         attempt = _Attempt(PrefixStore(root, store), size)
-        if not attempt.take_seat(rank):
+        if not attempt.claim_rank(rank):
             attempt.end()
-        # Earlier workers may have taken the other seats, and died. Only living ones come to the second meeting.
-        elif all(attempt.meet(step, rank, deadline, seconds, warn_after) for step in ("seated", "confirmed")):
+        # Earlier workers may have claimed the other ranks, and died. Only living ones come to the second meeting.
+        elif all(attempt.meet(step, rank, deadline, seconds, warn_after) for step in ("claimed", "confirmed")):
             return PrefixStore(f"{root}/{attempt.number}/keys", store)
 
 
 class _Attempt:
+    """One start of all workers. Each claims its rank in it."""
+
     def __init__(self, store: Store, size: int) -> None:
         self._store = store
         self._size = size
         self.number = store.add("current", 0)
 
-    def take_seat(self, rank: int) -> bool:
+    def claim_rank(self, rank: int) -> bool:
         """False if an earlier worker of this rank has it."""
-        return self._store.add(f"{self.number}/seat/{rank}", 1) == 1
+        return self._store.add(f"{self.number}/rank/{rank}", 1) == 1
 
     def end(self) -> None:
         self._store.compare_set("current", str(self.number), str(self.number + 1))

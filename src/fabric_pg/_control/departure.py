@@ -3,93 +3,83 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from fabric_pg._control.board import LEFT, Board
-from fabric_pg._control.cause import Cause
-from fabric_pg._control.diagnostics import logging_errors
-from fabric_pg._control.job import Job
-from fabric_pg._control.ledger import Report
-from fabric_pg._control.waiting import roll_call
-from fabric_pg._errors import AbortedError, CollectiveError
-from fabric_pg._threads import Deadline
+from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.roll_call import roll_call
+from fabric_pg._control.store import LEFT, ControlStore
+from fabric_pg._control.tracker import PendingOp
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._diagnosis.records import OpRecord, RankReport
+from fabric_pg._errors import CollectiveError
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.logs import logging_errors
 
-# Most often all members close together, and nobody needs to be asked.
+# Most often all members close together, and no roll call is needed.
 _TOGETHER_SECONDS = 0.03
 _ABORT_RESERVE_SECONDS = 1.5
 # Time for data that has been sent to arrive.
 DELIVERY_SECONDS = 1.0
 
 
-def prepare_to_close(job: Job, groups: Mapping[str, Sequence[int]], deadline: Deadline, patient: bool) -> None:
+def drain(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: Deadline, patient: bool) -> None:
     """Wait until closing these groups, given as members by key, cuts off nobody's call.
 
     Calls of this rank that do not end in time, or at once unless `patient`, fail the job.
     """
-    if job.failure is not None or job.line is None:
+    if control.has_failed or control.worker is None:
         return
 
-    def unfinished() -> list[str]:
-        return [f"{wait.call} of group {wait.group!r}" for wait in job.ledger.pending() if wait.key in groups]
+    def unfinished() -> list[PendingOp]:
+        return [op for op in control.tracker.pending() if op.key in groups]
 
     patience = deadline.remaining - min(deadline.remaining / 2, _ABORT_RESERVE_SECONDS) if patient else 0
-    Deadline(patience).poll_until(lambda: job.failure is not None or not unfinished())
-    if calls := unfinished():
-        message = (
-            f"{job.roster.describe([job.rank])} closed its groups with {calls[0]} unfinished. "
-            "Wait for asynchronous calls, and for threads that make calls, before their group closes."
-        )
-        job.fail(Cause(AbortedError, message, (job.rank,)))
+    Deadline(patience).poll_until(lambda: control.has_failed or not unfinished())
+    if ops := unfinished():
+        facts = {"call_text": str(ops[0].call), "call_group": ops[0].group}
+        control.fail(Cause(Reason.CLOSED_EARLY, (control.rank,), facts))
         return
     with (
         logging_errors("ask whether the other ranks have finished"),
         contextlib.suppress(CollectiveError, TimeoutError),
     ):
-        _let_peers_finish(job, {key: ranks for key, ranks in groups.items() if len(ranks) > 1}, deadline)
+        _let_peers_finish(control, {key: ranks for key, ranks in groups.items() if len(ranks) > 1}, deadline)
 
 
-def _let_peers_finish(job: Job, groups: Mapping[str, Sequence[int]], deadline: Deadline) -> None:
+def _let_peers_finish(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: Deadline) -> None:
     """Gloo closes with a reset, which drops data that we have sent and a slower member has not yet read.
 
     This is no barrier: a member that is past our last call is not waited for.
     """
 
-    def count_closed(board: Board, add: int) -> bool:
-        missing = [key for key, ranks in groups.items() if board.count(f"{key}/closed", add) < len(ranks)]
+    def count_closed(store: ControlStore, add: int = 0) -> bool:
+        missing = [key for key, ranks in groups.items() if store.count(f"{key}/closed", add) < len(ranks)]
         return not missing
 
-    def all_have_closed() -> bool:
-        return job.ask(lambda board: count_closed(board, add=0), deadline)
+    def needs_us(call: OpRecord) -> bool:
+        # A pending receive may be for data that we have sent, or for data that we never will.
+        is_ours = call["number"] is not None and call["number"] <= entered.get(call["key"], 0)
+        return call["key"] in groups and (is_ours or bool(delivery.remaining))
 
-    def is_finishing(report: Report) -> bool:
-        return any(
-            wait["key"] in groups and wait["number"] is not None and wait["number"] <= entered.get(wait["key"], 0)
-            for wait in report["waits"]
-        ) or (bool(messages.remaining) and any(wait["key"] in groups for wait in report["waits"]))
-
-    def all_are_done() -> bool:
-        answers = roll_call(job, peers, deadline.remaining)
-        peers.difference_update(peer for peer, report in answers.items() if not is_finishing(report))
+    def are_all_done() -> bool:
+        reports = roll_call(control, peers, deadline.remaining)
+        peers.difference_update(peer for peer, report in reports.items() if not any(map(needs_us, report["pending"])))
         return not peers
 
-    job.ask(lambda board: count_closed(board, add=1), deadline)
-    if not Deadline(_TOGETHER_SECONDS).poll_until(all_have_closed):
-        entered = job.ledger.report(0)["entered"]
-        peers = {rank for ranks in groups.values() for rank in ranks} - {job.rank}
-        # A pending receive may be for a message that we have sent, or for one that we never will.
-        messages = Deadline(DELIVERY_SECONDS)
-        deadline.poll_until(all_are_done)
+    control.request(lambda store: count_closed(store, add=1), deadline)
+    if not Deadline(_TOGETHER_SECONDS).poll_until(lambda: control.request(count_closed, deadline)):
+        entered, delivery = dict(control.tracker.entered), Deadline(DELIVERY_SECONDS)
+        peers = {rank for ranks in groups.values() for rank in ranks} - {control.rank}
+        deadline.poll_until(are_all_done)
 
 
-def sign_off(job: Job, last_words: str, is_done: bool) -> None:
-    """Tell the peers that this rank's silence from now on is no fault."""
-    if job.line is None:
-        return
-    report = job.full_report(0) if is_done else job.ledger.report(0)
-    report.update({"left": True, "is_done": is_done, "last_words": last_words})
+def sign_off(control: ControlPlane, report: RankReport) -> None:
+    """Leave a last report, and tell the peers that this rank's silence from now on is no fault."""
 
-    def write(board: Board) -> None:
-        board.report(report)
-        board.report(report, is_full=True)
-        board.departures(add=1)
-        board.beat(LEFT)
+    def write(store: ControlStore) -> None:
+        store.report(report)
+        store.report(report, is_full=True)
+        store.departures(add=1)
+        store.beat(LEFT)
 
-    job.line.submit_last(write)
+    if control.worker is not None:
+        control.worker.submit_last(write)

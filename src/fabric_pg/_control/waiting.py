@@ -1,36 +1,46 @@
-"""How every call waits, and what happens when the wait goes wrong. The monitor keeps the deadline."""
+"""How every call waits, and what happens when the wait goes wrong. The watchdog enforces the deadline."""
 
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
-from fabric_pg._control import blame
-from fabric_pg._control.blame import Reports
-from fabric_pg._control.board import Board
-from fabric_pg._control.cause import Cause
-from fabric_pg._control.job import SLICE, Job
-from fabric_pg._control.ledger import Report, Wait, describe
-from fabric_pg._errors import CollectiveError, MismatchError
-from fabric_pg._limits import shortage_behind
-from fabric_pg._threads import Deadline
+from fabric_pg._control.plane import SLICE, ControlPlane
+from fabric_pg._control.roll_call import roll_call, roll_call_seconds
+from fabric_pg._control.store import ControlStore
+from fabric_pg._control.tracker import PendingOp
+from fabric_pg._diagnosis import blame
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._diagnosis.records import Reports
+from fabric_pg._errors import CollectiveError
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.limits import resource_limit_hit
+from fabric_pg._process.threads import Role, Task
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer
 
-_LOOK_AROUND_SECONDS = 0.25
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.25
 
 
-def await_transfer(job: Job, transfer: Transfer) -> None:
+def await_transfer(control: ControlPlane, transfer: Transfer) -> None:
     while not transfer.poll(SLICE):
-        job.raise_if_failed()
+        control.raise_if_failed()
 
 
-class failing_the_job:
-    """Whatever ends a call halfway fails the job, Ctrl+C included: the members are no longer in step."""
+def run_interruptibly(control: ControlPlane, role: Role, function: Callable[[], T]) -> T:
+    """Run a function that may block in native code on another thread, and give up on it if the job fails."""
+    task = Task(role, function)
+    await_transfer(control, task)
+    return task.result()
 
-    def __init__(self, job: Job, wait: Wait, members: Sequence[int] = ()) -> None:
-        self._job = job
-        self._wait = wait
+
+class FailOnError:
+    """A context in which any exception fails the job, Ctrl+C included: the members are no longer in step."""
+
+    def __init__(self, control: ControlPlane, op: PendingOp, members: Sequence[int] = ()) -> None:
+        self._control = control
+        self._op = op
         self._members = members
 
     def __enter__(self) -> None:
@@ -39,116 +49,102 @@ class failing_the_job:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None or isinstance(error, CollectiveError):
             return
-        job, wait, members = self._job, self._wait, self._members
-        if shortage_behind(error) is not None:
-            job.fail_with(error)
-            job.raise_if_failed()
+        control, members = self._control, self._members
+        if resource_limit_hit(error) is not None:
+            control.fail_with(error)
+            control.raise_if_failed()
         if isinstance(error, BrokenConnectionError):
-            explain_broken_connection(job, wait, str(error))
+            explain_broken_connection(control, self._op, str(error))
         if isinstance(error, DisagreementError):
             calls = {members[member]: call for member, call in error.calls.items()}
-            job.fail_and_raise(blame.for_mismatch(wait.group, calls, members))
-        job.fail_with(error)
+            control.fail_and_raise(blame.for_mismatch(self._op.group, calls, members))
+        control.fail_with(error)
 
 
-def explain_broken_connection(job: Job, wait: Wait, detail: str) -> NoReturn:
-    """Raise the job's cause. Most often a peer has published one, and the roll call ends at once."""
+@contextlib.contextmanager
+def tracking(control: ControlPlane, op: PendingOp) -> Iterator[PendingOp]:
+    """Makes the block a pending call, with its warning and its timeout."""
+    control.tracker.begin(op)
     try:
-        job.raise_if_failed()
-        reports = roll_call(job, {job.rank, *wait.peers}) if job.line else {}
-    except CollectiveError as first_cause:
-        raise first_cause from None
-    reports = {job.rank: job.ledger.report(0), **reports}
-    cause = blame.for_broken_connection(job.rank, wait, reports, job.roster, detail.split("\n")[0])
+        with FailOnError(control, op):
+            yield op
+    finally:
+        control.tracker.end(op)
+
+
+def explain_broken_connection(control: ControlPlane, op: PendingOp, detail: str) -> NoReturn:
+    """Raise the job's failure. Most often a peer has published one, and the roll call ends at once."""
+    try:
+        control.raise_if_failed()
+        reports = roll_call(control, {control.rank, *op.peers}) if control.worker else {}
+    except CollectiveError as first_failure:
+        raise first_failure from None
+    reports = {control.rank: control.tracker.report(), **reports}
+    cause = blame.for_broken_connection(control.rank, op.record(), reports, detail.partition("\n")[0])
     if not cause.ranks:
         # Gloo closes the sockets of a rank whose call has timed out, and that rank is about to say why.
-        Deadline(roll_call_seconds(job) + 1).poll_until(lambda: job.failure is not None)
-    job.fail_and_raise(cause)
+        Deadline(roll_call_seconds(control) + 1).poll_until(lambda: control.has_failed)
+    control.fail_and_raise(cause)
 
 
-def roll_call_seconds(job: Job) -> float:
-    """How long a rank may take to answer a roll call before it counts as silent."""
-    return 2.0 + 2 * job.tick
+def meet(control: ControlPlane, op: PendingOp, value: Any, check: Callable[[], None] | None = None) -> dict[int, Any]:
+    """An all-gather of JSON values through the store, among the peers of a tracked call.
 
-
-def full_roll_call(job: Job) -> Reports:
-    """Ask all ranks, also about torch's own calls and about where their programs are."""
-    return roll_call(job, set(range(job.size)), is_full=True)
-
-
-def roll_call(job: Job, ranks: set[int], seconds: float = math.inf, is_full: bool = False) -> Reports:
-    """Ask the ranks' monitors where they stand. Ranks that have left answer with their last report."""
-    deadline = Deadline(min(seconds, roll_call_seconds(job)))
-    answers: dict[int, Report] = {}
-
-    def all_have_answered() -> bool:
-        missing = ranks - answers.keys()
-        reports = job.ask(lambda board: board.reports(missing, is_full), deadline)
-        answers.update((rank, it) for rank, it in reports.items() if it["left"] or it["answers"] >= question)
-        return len(answers) == len(ranks)
-
-    def ask_all(board: Board) -> int:
-        inquiry = board.inquiries(add=1) if is_full else None
-        alarm = board.raise_alarm()
-        # Most often a dead neighbour is the reason to ask, and it will not answer.
-        job.look_for_failure(board)
-        return inquiry or alarm
-
-    with contextlib.suppress(TimeoutError):
-        question = job.ask(ask_all, deadline)
-        deadline.poll_until(all_have_answered)
-    # The job's own timeout error is a `TimeoutError` too.
-    job.raise_if_failed()
-    return answers
-
-
-def meet(job: Job, wait: Wait, note: Any, look_around: Callable[[], None] | None = None) -> dict[int, Any]:
-    """Wait in the store for all of `wait.peers`, and return everybody's note.
-
-    Native rendezvous cannot be interrupted and names nobody, so it begins only once all are known to be there.
-    `look_around` fails the job if some peer will never come. By default that is one which has left.
+    A native rendezvous cannot be interrupted and names nobody, so it begins only after this. While ranks are missing,
+    `check` fails the job if one never will arrive. By default that is one which has left.
     """
-    notes: dict[int, Any] = {}
-    look_around = look_around or functools.partial(_look_for_departure, job, wait)
+    if control.worker is None:
+        return {control.rank: value}
+    values: dict[int, Any] = {}
 
-    def all_have_come() -> bool:
-        notes.update(job.ask(lambda board: board.collect_notes(wait.key, len(wait.peers))))
-        return bool(notes)
+    def have_all_arrived() -> bool:
+        values.update(control.request(lambda store: store.collect(op.key, len(op.peers))))
+        return bool(values)
 
-    job.ask(lambda board: board.arrive(wait.key, note))
-    while not Deadline(_LOOK_AROUND_SECONDS).poll_until(all_have_come):
-        look_around()
-    return notes
-
-
-def _look_for_departure(job: Job, wait: Wait) -> None:
-    def reports_of_the_absent(board: Board) -> Reports:
-        if not board.departures():
-            return {}
-        reports = board.reports(set(wait.peers) - board.arrivals(wait.key))
-        # A peer may have come, and gone on to leave, since the first look.
-        return {rank: reports[rank] for rank in reports.keys() - board.arrivals(wait.key)}
-
-    if cause := blame.for_departure(job.rank, describe(wait), job.ask(reports_of_the_absent), job.roster):
-        job.fail_and_raise(cause)
+    control.request(lambda store: store.arrive(op.key, value))
+    while not Deadline(_LOOK_SECONDS).poll_until(have_all_arrived):
+        check() if check else _check_for_departure(control, op)
+    return values
 
 
-def confirm_skip(job: Job, group: str, key: str, members: tuple[int, ...], number: int, seconds: float) -> None:
+def exchange(
+    control: ControlPlane, op: PendingOp, value: Any, check: Callable[[], None] | None = None
+) -> dict[int, Any]:
+    """`meet` as a call of its own."""
+    with tracking(control, op):
+        return meet(control, op, value, check)
+
+
+def require_equal(control: ControlPlane, reason: Reason, values: Mapping[int, str], op: PendingOp) -> None:
+    """Fail the job unless all ranks have brought the same value to `op`."""
+    if len(set(values.values())) > 1:
+        control.fail_and_raise(blame.for_disagreement(reason, values, op.group, op.call.op))
+
+
+def confirm_skip(
+    control: ControlPlane, group: str, key: str, members: tuple[int, ...], number: int, seconds: float
+) -> None:
     """Return once all members have had an invalid argument in this call, and fail the job if one makes it."""
-    wait = Wait(group, f"{key}-without-{number}", Call("skip", (f"call {number}",), number=0), members, seconds)
+    op = PendingOp(group, f"{key}-without-{number}", Call("skip", (f"call {number}",), number=0), members, seconds)
 
-    def look_around() -> None:
-        reports = roll_call(job, set(members))
-        if any((it["key"], it["number"]) == (key, number) for report in reports.values() for it in report["waits"]):
-            message = (
-                f"rank {job.rank} went on after an invalid argument in call {number} of group {group!r}, "
-                "which other members have made."
-            )
-            job.fail_and_raise(Cause(MismatchError, message, (job.rank,), group))
-        _look_for_departure(job, wait)
+    def check() -> None:
+        calls = (call for report in roll_call(control, set(members)).values() for call in report["pending"])
+        if any((call["key"], call["number"]) == (key, number) for call in calls):
+            facts = {"rank": control.rank, "number": number}
+            control.fail_and_raise(Cause(Reason.SKIPPED_CALL, (control.rank,), facts, group))
+        _check_for_departure(control, op)
 
-    job.ledger.begin(wait)
-    with failing_the_job(job, wait):
-        meet(job, wait, None, look_around)
-    job.ledger.end(wait)
-    job.ledger.forget_group(wait.key)
+    exchange(control, op, None, check)
+    control.tracker.forget_group(op.key)
+
+
+def _check_for_departure(control: ControlPlane, op: PendingOp) -> None:
+    def reports_of_the_absent(store: ControlStore) -> Reports:
+        if not store.departures():
+            return {}
+        reports = store.reports(set(op.peers) - store.arrivals(op.key))
+        # A peer may have arrived, and then left, since the first look.
+        return {rank: reports[rank] for rank in reports.keys() - store.arrivals(op.key)}
+
+    if cause := blame.for_departure(control.rank, op.record(), control.request(reports_of_the_absent)):
+        control.fail_and_raise(cause)

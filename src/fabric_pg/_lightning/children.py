@@ -1,6 +1,6 @@
-"""The processes that Lightning's `ddp` launcher starts from the first rank of a host.
+"""Supervises the processes that Lightning's `ddp` launcher starts from the first rank of a host.
 
-Its observer thread kills all ranks within 5 s of a child's failure, in the middle of their clean-up.
+The launcher's observer thread kills all ranks within 5 s of a child's failure, in the middle of their clean-up.
 """
 
 import atexit
@@ -12,18 +12,26 @@ from typing import Any
 
 import psutil
 
-from fabric_pg._control.process_exit import set_the_exit_code
-from fabric_pg._lightning.sweeps import latest_collective
-from fabric_pg._threads import Deadline
+from fabric_pg._lightning.hook import internal
+from fabric_pg._patches.table import Patch, look_up
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.exit import set_exit_code
+from fabric_pg._runtime import runs
+
+_LAUNCHER = "strategies.launchers.subprocess_script"
 
 
-def supervise(launcher: Any, grace: float) -> None:
+def supervise_children(owner: Any, launcher: Any, grace: float) -> None:
     """Call it before the job opens: exit hooks run in reverse, and the job's must come first."""
-    children = getattr(launcher, "procs", [])
+    if not isinstance(launcher, internal(owner, f"{_LAUNCHER}._SubprocessScriptLauncher")):
+        return
+    children = look_up("lightning", launcher, "procs")
+    observer_class = internal(owner, f"{_LAUNCHER}._ChildProcessObserver", in_fabric=True)
     for thread in threading.enumerate():
-        is_observer = children and getattr(thread, "_child_processes", None) is children
-        if is_observer and hasattr(thread, "_run") and not isinstance(thread._run, _PatientRound):
-            thread._run = _PatientRound(thread._run, children, grace)
+        if isinstance(thread, observer_class) and look_up("lightning", thread, "_child_processes") is children:
+            original = look_up("lightning", thread, Patch.OBSERVER.attribute)
+            if children and not isinstance(original, _PatientRound):
+                Patch.OBSERVER.install(thread, _PatientRound(original, children, grace))
 
 
 class _PatientRound:
@@ -41,34 +49,31 @@ class _PatientRound:
 
     def __call__(self) -> bool:
         codes = [child.poll() for child in self._members()]
-        if not any(codes) or latest_collective()._recovery_timeouts:
+        if not any(codes) or runs.latest_runtime().recovery_timeout is not None:
             self._patience = None
             return None not in codes and not any(codes)
         self._patience = self._patience or Deadline(self._grace)
         # A rank that knows of the failure is on its way out. One that does not may hang in the user's code.
-        session = latest_collective()._session
-        has_raised = session is not None and (session.job.is_reported or session.watch.unanimity.is_unwinding)
-        if has_raised or self._patience.remaining:
+        if runs.latest_runtime().has_raised or self._patience.remaining:
             return False
         return bool(self._original())
 
     def _members(self) -> list[subprocess.Popen[bytes]]:
         """The children that no recovery has left behind. The launcher has started them in the order of their ids."""
-        if (lineage := latest_collective()._lineage) is None:
+        if (membership := runs.latest_runtime().membership) is None:
             return self._children
-        members = set(lineage.members)
-        return [child for peer, child in enumerate(self._children, lineage.own_id + 1) if peer in members]
+        members = set(membership.members)
+        return [child for peer, child in enumerate(self._children, membership.own_id + 1) if peer in members]
 
     def _end_children(self) -> None:
         """A frozen or hanging child would outlive a failed job, and keep its GPU."""
-        collective = latest_collective()
-        job, lineage, members = collective._job(), collective._lineage, self._members()
+        runtime, members = runs.latest_runtime(), self._members()
         spared = []
-        if lineage is not None and lineage.is_left_out:
-            # They may be going on, and whoever has started the job waits for this process alone.
+        if runtime.membership is not None and runtime.membership.is_left_out:
+            # They may be continuing, and whoever has started the job waits for this process alone.
             if _code_of_the_last(members) == 0:
-                set_the_exit_code(0)
-        elif job is not None and (job.failure or job.later_failure):
+                set_exit_code(0)
+        elif runtime.has_failed_anywhere:
             Deadline(self._grace).poll_until(lambda: all(child.poll() is not None for child in members))
         else:
             spared = members
@@ -78,7 +83,7 @@ class _PatientRound:
 
 
 def _code_of_the_last(children: list[subprocess.Popen[bytes]]) -> int | None:
-    """Waits for all but the frozen ones. Those that were lost have ended before those that went on."""
+    """Waits for all but the frozen ones. Those that were lost have ended before those that continued."""
     code, running = None, list(children)
 
     def are_done() -> bool:

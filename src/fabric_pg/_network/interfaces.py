@@ -14,6 +14,8 @@ _INFINIBAND = Path("/sys/class/infiniband")
 
 
 class Interface(NamedTuple):
+    """A network interface of this host."""
+
     name: str
     # Without IPv6's link-local ones, which mean nothing to another host without a scope.
     addresses: tuple[str, ...]
@@ -63,7 +65,7 @@ def find_all() -> list[Interface]:
     return [
         Interface(
             name,
-            tuple(it.address for it in entries if _is_reachable(it.family, it.address)),
+            tuple(entry.address for entry in entries if _is_reachable(entry.family, entry.address)),
             # An alias such as eth0:1 has no state of its own.
             name not in states or states[name].isup,
         )
@@ -77,7 +79,11 @@ def infiniband_devices() -> list[str]:
 
 def holder_of(address: str, interfaces: Iterable[Interface]) -> Interface | None:
     """All of 127.0.0.0/8 is on the loopback interface, which lists only one address."""
-    holders = (it for it in interfaces if address in it.addresses or (it.is_loopback and address.startswith("127.")))
+    holders = (
+        candidate
+        for candidate in interfaces
+        if address in candidate.addresses or (candidate.is_loopback and address.startswith("127."))
+    )
     return next(holders, None)
 
 

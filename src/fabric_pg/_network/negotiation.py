@@ -1,38 +1,40 @@
 """How the ranks of a job settle on Gloo's addresses, before any of them connects."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
 from torch.distributed import PrefixStore, Store
 
-from fabric_pg._compat import Backend
-from fabric_pg._control.board import own_connection
-from fabric_pg._control.cause import Cause
-from fabric_pg._control.job import Job
-from fabric_pg._control.ledger import Wait
-from fabric_pg._control.waiting import await_transfer, meet
+from fabric_pg._c10d.backends import Backend
+from fabric_pg._c10d.stores import own_connection
+from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.tracker import PendingOp
+from fabric_pg._control.waiting import exchange, run_interruptibly
+from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._errors import CollectiveError
-from fabric_pg._limits import require_descriptors
-from fabric_pg._network import pairs, trial
+from fabric_pg._network import pairs
 from fabric_pg._network.agreement import Fault, Offers
 from fabric_pg._network.offers import Binding, Offer, make_offer
 from fabric_pg._network.options import NetworkOptions
-from fabric_pg._network.routes import Sighting, find_route, route_by_name
-from fabric_pg._threads import Task
+from fabric_pg._network.probe import CONNECT_SECONDS, ConnectionProbe, blame_for_failures, representatives_of
+from fabric_pg._network.routes import RouteProbe, find_route, route_by_name
+from fabric_pg._process.limits import require_descriptors
+from fabric_pg._process.logs import log
+from fabric_pg._process.threads import Task
 
 T = TypeVar("T")
 
-log = logging.getLogger("fabric_pg")
 
 _PAIR_SECONDS = 3.0
 
 
 class _Attempt(NamedTuple):
+    """One way to choose an interface."""
+
     # The variable that names the interface in place of Gloo's own. The empty one leaves it to the route.
-    stand_in: str | None = None
+    variable: str | None = None
     # Whether the host's name stands in for the route, as in torch.
     by_name: bool = False
 
@@ -42,28 +44,29 @@ _FURTHER_ATTEMPTS = (_Attempt(""), _Attempt("", by_name=True), _Attempt("NCCL_SO
 
 
 class Negotiation:
-    """Every rank makes the same calls on it."""
+    """One rank's part in choosing the addresses. Every rank makes the same calls on it."""
 
-    def __init__(self, job: Job, options: NetworkOptions, store: Store | None, prefix: str, timeout: float) -> None:
-        self._job = job
+    def __init__(
+        self, control: ControlPlane, options: NetworkOptions, store: Store | None, prefix: str, timeout: float
+    ) -> None:
+        self._control = control
         self._options = options
         self._store = store
         self._prefix = prefix
         self._timeout = timeout
         self._rounds = 0
-        self._sightings: Mapping[int, Sighting] = {}
+        self._route_probes: Mapping[int, RouteProbe] = {}
         self._own_problem = ""
 
-    def look_around(self, main_address: str | None) -> None:
-        own = self._without_blocking(lambda: Sighting.take(main_address))
-        self._sightings = {rank: Sighting(*note) for rank, note in self.exchange(own).items()}
-
-    def ranks_on_main_host(self) -> list[int]:
-        return [rank for rank, sighting in self._sightings.items() if sighting.is_on_main_host]
+    def probe_routes(self, main_address: str | None) -> list[int]:
+        """The first step. Returns the ranks on the main host."""
+        own = self._without_blocking(lambda: RouteProbe.take(main_address))
+        self._route_probes = {rank: RouteProbe(*value) for rank, value in self.exchange(own).items()}
+        return [rank for rank, probe in self._route_probes.items() if probe.is_on_main_host]
 
     def own_route(self) -> str:
         return self._without_blocking(
-            lambda: find_route(self._sightings[self._job.rank], self._sightings.values())
+            lambda: find_route(self._route_probes[self._control.rank], self._route_probes.values())
         ).address
 
     def require_binding(self) -> Binding:
@@ -71,10 +74,10 @@ class Negotiation:
         try:
             if isinstance(found := self._search(_ATTEMPTS, is_optional=False), Binding):
                 return found
-            raise (self._job.fail(found) if self._job.size > 1 else found).error()
+            raise (self._control.fail(found) if self._control.size > 1 else found).error()
         except CollectiveError as error:
             if problem := self._own_problem:
-                raise ValueError(str(error) if self._job.size > 1 and problem in str(error) else problem) from None
+                raise ValueError(str(error) if self._control.size > 1 and problem in str(error) else problem) from None
             raise
 
     def find_binding(self) -> Binding | Cause:
@@ -86,28 +89,26 @@ class Negotiation:
     def exchange_offers(self, attempt: _Attempt = _ATTEMPTS[0]) -> Offers:
         own = self._without_blocking(lambda: self._make_offer(attempt))
         self._own_problem = self._own_problem or own.problem
-        offers = {rank: Offer.decode(note) for rank, note in sorted(self.exchange(own).items())}
-        return Offers(offers, self._job.roster.hosts(), {rank: it.network for rank, it in self._sightings.items()})
+        offers = {rank: Offer.decode(value) for rank, value in sorted(self.exchange(own).items())}
+        return Offers(
+            offers, self._control.processes.hosts(), {rank: probe.network for rank, probe in self._route_probes.items()}
+        )
 
-    def exchange(self, note: Any) -> dict[int, Any]:
-        """Everybody's note, by way of the store."""
-        job = self._job
-        if job.line is None:
-            return {job.rank: note}
+    def exchange(self, value: Any) -> dict[int, Any]:
+        """An all-gather through the store."""
         self._rounds += 1
-        # Some ranks may first have to see a trial through.
-        wait = Wait.at_launch(f"network-{self._rounds}", job.size, max(self._timeout, 2 * trial.CONNECT_SECONDS))
-        job.ledger.begin(wait)
-        try:
-            return meet(job, wait, note)
-        finally:
-            job.ledger.end(wait)
+        # Some ranks may first have to finish a connection probe.
+        timeout = max(self._timeout, 2 * CONNECT_SECONDS)
+        op = PendingOp.on_world(f"network-{self._rounds}", "setup", self._control.size, timeout)
+        return exchange(self._control, op, value)
 
     def connect_pairs(
         self, offers: Offers, ranks: Sequence[int], seconds: float
     ) -> tuple[dict[int, Task[Backend]], dict[pairs.Pair, str]]:
         store_for = functools.partial(self._store_for, self._rounds)
-        return pairs.connect(self._job, ranks, offers.binding(self._job.rank), store_for, self.exchange, seconds)
+        return pairs.connect(
+            self._control, ranks, offers.binding(self._control.rank), store_for, self.exchange, seconds
+        )
 
     def _search(self, attempts: Sequence[_Attempt], is_optional: bool) -> Binding | Cause:
         """The first binding that works for all ranks, or else why the first attempt has failed."""
@@ -121,34 +122,38 @@ class Negotiation:
             if (fault := offers.find_fault() or self._try_connecting(offers, is_optional, first is None)) is None:
                 if first is not None:
                     self._warn(f"Gloo goes by {offers.describe(0)} instead", first)
-                return offers.binding(self._job.rank)
+                return offers.binding(self._control.rank)
             first = first or offers.explain(fault)
         assert first is not None
         return first
 
     def _make_offer(self, attempt: _Attempt) -> Offer:
         try:
-            route = attempt.by_name and len({it.network for it in self._sightings.values()}) > 1 and route_by_name()
-            route = route or find_route(self._sightings[self._job.rank], self._sightings.values())
-            offer = make_offer(self._options, route, attempt.stand_in)
+            route = (
+                attempt.by_name
+                and len({probe.network for probe in self._route_probes.values()}) > 1
+                and route_by_name()
+            )
+            route = route or find_route(self._route_probes[self._control.rank], self._route_probes.values())
+            offer = make_offer(self._options, route, attempt.variable)
             if not (offer.problem or offer.is_lazy):
-                require_descriptors(self._job.size * len(offer.binding().endpoints))
+                require_descriptors(self._control.size * len(offer.binding().endpoints))
         except (OSError, ValueError, psutil.Error) as error:
             return Offer.refusal(str(error))
         return offer
 
     def _try_connecting(self, offers: Offers, is_optional: bool, wants_blame: bool) -> Fault | None:
-        if self._job.size == 1 or len(delegates := trial.delegates_of(offers, is_optional)) == 1:
+        if self._control.size == 1 or len(representatives := representatives_of(offers, is_optional)) == 1:
             return None
-        store = functools.partial(self._store_for, self._rounds, "trial")
-        attempt = trial.Trial(self._job, offers, delegates, f"trial-{self._rounds}", store)
-        if not (complaints := {rank: note for rank, note in self.exchange(attempt.see_through()).items() if note}):
+        store = functools.partial(self._store_for, self._rounds, "probe")
+        attempt = ConnectionProbe(self._control, offers, representatives, f"probe-{self._rounds}", store)
+        if not (failures := {rank: value for rank, value in self.exchange(attempt.wait()).items() if value}):
             return None
         suspects = []
-        if wants_blame and len(delegates) > 2:
-            _, errors = self.connect_pairs(offers, delegates, _PAIR_SECONDS)
+        if wants_blame and len(representatives) > 2:
+            _, errors = self.connect_pairs(offers, representatives, _PAIR_SECONDS)
             suspects = pairs.most_broken(errors, (pair for pair, error in errors.items() if error))
-        return trial.blame_for(complaints, offers, suspects)
+        return blame_for_failures(failures, offers, suspects)
 
     def _store_for(self, round_number: int, key: str) -> Store:
         """Gloo blocks its store's connection while it connects."""
@@ -156,12 +161,8 @@ class Negotiation:
         return PrefixStore(f"{self._prefix}/network-{round_number}/{key}", own_connection(self._store))
 
     def _without_blocking(self, function: Callable[[], T]) -> T:
-        if self._job.line is None:
-            return function()
-        task = Task("network", function)
-        await_transfer(self._job, task)
-        return task.result()
+        return function() if self._control.worker is None else run_interruptibly(self._control, "probe", function)
 
     def _warn(self, consequence: str, cause: Cause) -> None:
-        if self._job.rank == 0 and self._job.size > 1:
+        if self._control.rank == 0 and self._control.size > 1:
             log.warning("%s, because %s", consequence, cause.message)

@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fabric_pg import _compat, _limits
-from fabric_pg._compat import GlooDevice
+from fabric_pg._c10d.backends import HAS_LAZY_GLOO, GlooDevice, new_gloo_device
+from fabric_pg._compat import TORCH_VERSION
 from fabric_pg._network import interfaces, transports
 from fabric_pg._network.interfaces import Interface, Pattern, family_of
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._network.routes import Route
+from fabric_pg._process.limits import require_resources
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 LAZY_VARIABLE = "TORCH_GLOO_LAZY_INIT"
@@ -20,6 +21,8 @@ _FLAGS = dict.fromkeys(("1", "y", "yes", "t", "true"), True) | dict.fromkeys((""
 
 
 class Endpoint(NamedTuple):
+    """An interface and an address on it, to which one Gloo device binds."""
+
     interface: str
     # Empty for an InfiniBand device.
     address: str
@@ -30,20 +33,24 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Binding:
+    """The transport and the endpoints that a rank's Gloo backends use."""
+
     transport: str
     endpoints: tuple[Endpoint, ...]
     is_lazy: bool = False
 
-    def require_room(self, rank: int, members: int) -> None:
+    def require_resources(self, rank: int, members: int) -> None:
         """For one more backend. Each of its devices has two workers, and may need a thread of its own."""
         devices = len(self.endpoints)
-        _limits.require_room(rank, 0 if self.is_lazy else members * devices, 3 * devices + 1)
+        require_resources(rank, 0 if self.is_lazy else members * devices, 3 * devices + 1)
 
     def open_devices(self) -> list[GlooDevice]:
         """By address: given an interface, Gloo takes its first address, of whatever family."""
         return [
-            _compat.new_gloo_device(address=it.address, interface="" if it.address else it.interface, lazy=self.is_lazy)
-            for it in self.endpoints
+            new_gloo_device(
+                address=endpoint.address, interface="" if endpoint.address else endpoint.interface, lazy=self.is_lazy
+            )
+            for endpoint in self.endpoints
         ]
 
 
@@ -67,7 +74,7 @@ class Offer(NamedTuple):
     @classmethod
     def decode(cls, data: list[Any]) -> "Offer":
         offer = cls(*data)
-        decoded = {family: tuple(Endpoint(*it) for it in listed) for family, listed in offer.endpoints.items()}
+        decoded = {family: tuple(Endpoint(*row) for row in listed) for family, listed in offer.endpoints.items()}
         return offer._replace(endpoints=decoded)
 
     def describe(self, family: str | None = None) -> str:
@@ -80,18 +87,18 @@ class Offer(NamedTuple):
         return Binding(self.transport, self.endpoints[family or next(iter(self.endpoints))], self.is_lazy)
 
 
-def make_offer(options: NetworkOptions, route: Route, stand_in: str | None = None) -> Offer:
+def make_offer(options: NetworkOptions, route: Route, other_variable: str | None = None) -> Offer:
     """May wait for DNS.
 
-    With `stand_in`, that variable alone names the interface, and of Gloo's own only a request for TLS still counts.
+    With `other_variable`, that variable alone names the interface. Of Gloo's own, only a request for TLS counts.
     """
     try:
-        kind = _claim_transport(options, keep_only_tls=stand_in is not None)
+        kind = _claim_transport(options, keep_only_tls=other_variable is not None)
         options.require_fit(kind)
-        is_lazy = stand_in is None and _is_lazy(options, kind)
-        variable = INTERFACE_VARIABLE if stand_in is None else stand_in
+        is_lazy = other_variable is None and _is_lazy(options, kind)
+        variable = INTERFACE_VARIABLE if other_variable is None else other_variable
         endpoints, reason = _choose(options, route, variable) if kind.uses_ip else _choose_infiniband(options)
-        names = {it.interface for listed in endpoints.values() for it in listed}
+        names = {endpoint.interface for listed in endpoints.values() for endpoint in listed}
         holder = interfaces.holder_of(route.address, interfaces.find_all())
         offer = Offer(kind.name, is_lazy, endpoints, reason, holder is not None and names == {holder.name})
         _require_devices(offer.binding())
@@ -115,9 +122,9 @@ def _is_lazy(options: NetworkOptions, kind: transports.Kind) -> bool:
         raise ValueError(f"{LAZY_VARIABLE}={value} is neither on nor off. Set it to 1 or 0.")
     if is_lazy and not kind.can_be_lazy:
         raise ValueError(f"{LAZY_VARIABLE} is on, but {kind.name!r} cannot connect lazily. Pass `lazy_init=False`.")
-    if options.lazy_init and not _compat.HAS_LAZY_GLOO:
-        raise ValueError(f"`lazy_init` needs torch 2.8 or later, and this is {_compat.TORCH_VERSION}.")
-    return is_lazy and _compat.HAS_LAZY_GLOO
+    if options.lazy_init and not HAS_LAZY_GLOO:
+        raise ValueError(f"`lazy_init` needs torch 2.8 or later, and this is {TORCH_VERSION}.")
+    return is_lazy and HAS_LAZY_GLOO
 
 
 def _choose(options: NetworkOptions, route: Route, variable: str) -> tuple[dict[str, tuple[Endpoint, ...]], str]:
@@ -141,22 +148,22 @@ def _choose(options: NetworkOptions, route: Route, variable: str) -> tuple[dict[
 
 def _match(pattern: Pattern, here: list[Interface], route: Route) -> list[Interface]:
     """All of a list of whole names, as Gloo would. Of the matches of a pattern, the best one."""
-    usable = {it.name: it for it in here if it.is_usable}
+    usable = {interface.name: interface for interface in here if interface.is_usable}
     if pattern.is_list_of(usable.values()) or (pattern.is_exact and not pattern.is_negated):
         return [usable[name] for name in pattern.names if name in usable]
     # The name of an interface that is down is no prefix: eth1 does not stand for eth10.
-    down = {it.name for it in here if not it.is_usable}
+    down = {interface.name for interface in here if not interface.is_usable}
     if not pattern.is_negated:
         pattern = pattern._replace(names=tuple(name for name in pattern.names if name not in down))
-    matches = [it for it in usable.values() if pattern.matches(it.name)]
+    matches = [interface for interface in usable.values() if pattern.matches(interface.name)]
     holder = interfaces.holder_of(route.address, matches)
-    return [holder] if holder else sorted(matches, key=lambda it: (it.is_loopback, it.is_local_bridge))[:1]
+    return [holder] if holder else sorted(matches, key=lambda match: (match.is_loopback, match.is_local_bridge))[:1]
 
 
 def _by_family(chosen: list[Interface], route: Route) -> dict[str, tuple[Endpoint, ...]]:
     endpoints = {}
     for family in _families(route):
-        choices = [[it for it in interface.addresses if family_of(it) == family] for interface in chosen]
+        choices = [[address for address in interface.addresses if family_of(address) == family] for interface in chosen]
         if all(choices):
             endpoints[family] = tuple(
                 Endpoint(interface.name, route.address if route.address in addresses else addresses[0])
@@ -167,11 +174,16 @@ def _by_family(chosen: list[Interface], route: Route) -> dict[str, tuple[Endpoin
 
 def _for_hostname(hostname: str, here: list[Interface], route: Route) -> dict[str, tuple[Endpoint, ...]]:
     addresses = interfaces.resolve(hostname)
-    own = [Endpoint(holder.name, it) for it in addresses if (holder := interfaces.holder_of(it, here))]
+    own = [Endpoint(holder.name, address) for address in addresses if (holder := interfaces.holder_of(address, here))]
     if not own:
         found = f"leads to {', '.join(addresses)}, which this host does not have" if addresses else "has no address"
         raise ValueError(f"hostname={hostname!r} {found}. It must name the rank's own host. {_listing(here)}")
-    own.sort(key=lambda it: (interfaces.is_loopback(it.address), _families(route).index(family_of(it.address))))
+    own.sort(
+        key=lambda endpoint: (
+            interfaces.is_loopback(endpoint.address),
+            _families(route).index(family_of(endpoint.address)),
+        )
+    )
     endpoints: dict[str, tuple[Endpoint, ...]] = {}
     for endpoint in own:
         endpoints.setdefault(family_of(endpoint.address), (endpoint,))

@@ -9,6 +9,8 @@ from fabric_pg._network.interfaces import Pattern
 
 @dataclass(frozen=True)
 class NetworkOptions:
+    """The network arguments of a `GlooCollective`."""
+
     transport: str = "auto"
     interface: str | None = None
     hostname: str | None = None

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.distributed import Store
 
-from fabric_pg import _compat
-from fabric_pg._compat import Backend
-from fabric_pg._control.job import Job
+from fabric_pg._c10d.backends import Backend, new_gloo_backend
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._network.offers import Binding
-from fabric_pg._network.trial import CONNECT_SECONDS, complaint_about
-from fabric_pg._threads import Deadline, Task
+from fabric_pg._network.probe import CONNECT_SECONDS, describe_failure
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.threads import Task
 
 # Up to one more rank than this, every pair is tried.
 _MOST_PARTNERS = 7
@@ -31,7 +31,7 @@ def partners(index: int, size: int) -> Iterator[int | None]:
 
 
 def connect(
-    job: Job,
+    control: ControlPlane,
     ranks: Sequence[int],
     binding: Binding,
     store_for: Callable[[str], Store],
@@ -39,15 +39,15 @@ def connect(
     seconds: float,
 ) -> tuple[dict[int, Task[Backend]], dict[Pair, str]]:
     """Every rank of the job calls this. Returns this rank's ends by peer, and each pair's error or an empty text."""
-    own = partners(ranks.index(job.rank), len(ranks)) if job.rank in ranks else ()
+    own = partners(ranks.index(control.rank), len(ranks)) if control.rank in ranks else ()
     peers = [ranks[index] for index in own if index is not None]
     # Opening one can wait for DNS, which must not count against the pair.
-    stores = {peer: store_for(f"pair/{min(job.rank, peer)}-{max(job.rank, peer)}") for peer in peers}
+    stores = {peer: store_for(f"pair/{min(control.rank, peer)}-{max(control.rank, peer)}") for peer in peers}
     devices = replace(binding, is_lazy=False).open_devices()
     exchange(None)
-    make = functools.partial(_compat.new_gloo_backend, size=2, devices=devices, seconds=CONNECT_SECONDS)
-    ends = {peer: Task("connect", functools.partial(make, stores[peer], int(job.rank > peer))) for peer in peers}
-    Deadline(seconds).poll_until(lambda: job.failure is not None or all(end.poll(0) for end in ends.values()))
+    make = functools.partial(new_gloo_backend, size=2, devices=devices, seconds=CONNECT_SECONDS)
+    ends = {peer: Task("connect", functools.partial(make, stores[peer], int(control.rank > peer))) for peer in peers}
+    Deadline(seconds).poll_until(lambda: control.has_failed or all(end.poll(0) for end in ends.values()))
     notes = [[peer, error_of(end) if end.poll(0) else f"no answer in {seconds:g} s"] for peer, end in ends.items()]
     errors: dict[Pair, str] = {}
     for rank, note in exchange(notes).items():
@@ -58,7 +58,7 @@ def connect(
 
 
 def error_of(task: Task[Any]) -> str:
-    return "" if task.error is None else complaint_about(task.error)[1]
+    return "" if task.error is None else describe_failure(task.error)[1]
 
 
 def most_broken(tried: Iterable[Pair], broken: Iterable[Pair]) -> list[int]:

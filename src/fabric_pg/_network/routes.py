@@ -1,21 +1,19 @@
 """The address by which the other ranks can best reach this one: the one on the way to the job's store."""
 
-import logging
 import socket
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fabric_pg._control.roster import namespace
 from fabric_pg._network import interfaces
 from fabric_pg._network.interfaces import Interface, is_loopback
-from fabric_pg._threads import Task
-
-log = logging.getLogger("fabric_pg")
+from fabric_pg._process.logs import log
+from fabric_pg._process.processes import namespace
+from fabric_pg._process.threads import Task
 
 _LOOPBACK = "127.0.0.1"
 
 
-class Sighting(NamedTuple):
+class RouteProbe(NamedTuple):
     """The main address as one rank sees it."""
 
     # Equal where loopback leads to the same place. Containers can share a host name and not their network.
@@ -24,7 +22,7 @@ class Sighting(NamedTuple):
     source: str | None
 
     @classmethod
-    def take(cls, main_address: str | None) -> "Sighting":
+    def take(cls, main_address: str | None) -> "RouteProbe":
         """May wait for DNS."""
         network = namespace("net")
         for address in interfaces.resolve(main_address) if main_address else ():
@@ -38,15 +36,17 @@ class Sighting(NamedTuple):
 
 
 class Route(NamedTuple):
+    """The local address by which a rank is best reached, and why."""
+
     address: str
     reason: str
 
 
-def find_route(own: Sighting, sightings: Iterable[Sighting]) -> Route:
+def find_route(own: RouteProbe, route_probes: Iterable[RouteProbe]) -> Route:
     """May wait for DNS."""
-    remote = [other for other in sightings if other.network != own.network]
+    remote = [other for other in route_probes if other.network != own.network]
     here = interfaces.find_all()
-    if own.source is not None and not is_loopback(own.source) and any(it.source == own.source for it in remote):
+    if own.source is not None and not is_loopback(own.source) and any(other.source == own.source for other in remote):
         # Such as a Kubernetes service's address, which every node holds.
         return route_by_name() or _any_way_out(here)
     if own.is_on_main_host:
@@ -66,7 +66,7 @@ def find_route(own: Sighting, sightings: Iterable[Sighting]) -> Route:
 
 def warn_if_unknown(main_address: str) -> None:
     """No error: a scheduler may publish the name only once the main host is up."""
-    lookup = Task("dns", lambda: interfaces.resolve(main_address), may_run_inline=True)
+    lookup = Task("probe", lambda: interfaces.resolve(main_address), may_run_inline=True)
     if lookup.poll(1) and not lookup.result():
         log.warning("The main address %r does not resolve. torch keeps trying until its timeout.", main_address)
 
@@ -79,7 +79,11 @@ def route_by_name() -> Route | None:
 
 
 def _any_way_out(here: list[Interface]) -> Route:
-    outward = [it for it in here if it.is_usable and not (it.is_loopback or it.is_local_bridge)]
+    outward = [
+        interface
+        for interface in here
+        if interface.is_usable and not (interface.is_loopback or interface.is_local_bridge)
+    ]
     if outward:
         return Route(outward[0].addresses[0], "the first interface, for want of a main address")
     return Route(_LOOPBACK, "there is no other interface")

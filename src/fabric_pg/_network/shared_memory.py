@@ -7,15 +7,15 @@ import stat
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from fabric_pg._control.cause import name_ranks
+from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._network import transports
 from fabric_pg._network.options import NetworkOptions
-from fabric_pg._shm import WHY_MISSING, native
+from fabric_pg._transports.shm import WHY_MISSING, native
 
 FOLDER = "/dev/shm"
 
 
-class Wish(NamedTuple):
+class ShmPreference(NamedTuple):
     """What one member says as a group opens. Travels as JSON."""
 
     is_required: bool
@@ -25,11 +25,11 @@ class Wish(NamedTuple):
     token: str
 
     @classmethod
-    def of(cls, options: NetworkOptions) -> "Wish":
-        return cls(options.transport == transports.SHM, objection_to(options), secrets.token_hex(16))
+    def of(cls, options: NetworkOptions) -> "ShmPreference":
+        return cls(options.transport == transports.SHM, why_no_shm(options), secrets.token_hex(16))
 
 
-def objection_to(options: NetworkOptions) -> str:
+def why_no_shm(options: NetworkOptions) -> str:
     if options.transport not in ("auto", transports.SHM):
         return f"`transport` is {options.transport!r}"
     if options.transport == "auto" and os.environ.get(transports.VARIABLE, "").strip():
@@ -38,17 +38,20 @@ def objection_to(options: NetworkOptions) -> str:
 
 
 def connect(
-    rank: int, wishes: Mapping[int, Wish], is_one_machine: bool, exchange: Callable[[Any], Mapping[int, Any]]
+    rank: int,
+    preferences: Mapping[int, ShmPreference],
+    is_one_machine: bool,
+    exchange: Callable[[Any], Mapping[int, Any]],
 ) -> "native.Link | str":
     """A link on every member, or on every member why there is none. `wishes` is by global rank, in group order."""
-    ranks = list(wishes)
-    if objections := _list({peer: wish.objection for peer, wish in wishes.items()}):
+    ranks = list(preferences)
+    if objections := _list({peer: preference.objection for peer, preference in preferences.items()}):
         return objections
     if not is_one_machine:
         return "its members are on several hosts"
     if len(ranks) > native.MOST_MEMBERS:
         return f"it has over {native.MOST_MEMBERS} members"
-    path = os.path.join(FOLDER, f"fabric_pg-{bytes.fromhex(wishes[ranks[0]].token).hex()}")
+    path = os.path.join(FOLDER, f"fabric_pg-{bytes.fromhex(preferences[ranks[0]].token).hex()}")
     with contextlib.ExitStack() as unless_proven:
         try:
             link, problem = None, ""
@@ -104,4 +107,4 @@ def _attach(path: str, member: int, size: int) -> "native.Link":
 
 def _list(reasons: Mapping[int, str]) -> str:
     texts = dict.fromkeys(filter(None, reasons.values()))
-    return "; ".join(f"on {name_ranks(it for it in reasons if reasons[it] == text)}, {text}" for text in texts)
+    return "; ".join(f"on {name_ranks(rank for rank in reasons if reasons[rank] == text)}, {text}" for text in texts)

@@ -8,9 +8,11 @@ import tempfile
 
 import torch.distributed as dist
 
-from fabric_pg import _compat
-from fabric_pg._environment import redirected, variables_set
-from fabric_pg._threads import Deadline, Task
+from fabric_pg._c10d.backends import new_gloo_backend, new_gloo_device
+from fabric_pg._compat import TORCH_VERSION
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.environment import environment_set, redirected
+from fabric_pg._process.threads import Task
 
 KEY, CERTIFICATE, CA_FILE, CA_PATH = (
     f"GLOO_DEVICE_TRANSPORT_TCP_TLS_{name}" for name in ("PKEY", "CERT", "CA_FILE", "CA_PATH")
@@ -53,18 +55,18 @@ def require_handshakes() -> None:
         # torch logs the failure that we hope for.
         redirected(2, nowhere.fileno()),
     ):
-        with variables_set({CA_FILE: None, CA_PATH: no_authorities}):
-            devices = [_compat.new_gloo_device(address="127.0.0.1") for _ in range(2)]
+        with environment_set({CA_FILE: None, CA_PATH: no_authorities}):
+            devices = [new_gloo_device(address="127.0.0.1") for _ in range(2)]
         store, deadline = dist.HashStore(), Deadline(_TRIAL_SECONDS)
         ends = [
-            Task("connect", functools.partial(_compat.new_gloo_backend, store, rank, 2, [device], _TRIAL_SECONDS))
+            Task("connect", functools.partial(new_gloo_backend, store, rank, 2, [device], _TRIAL_SECONDS))
             for rank, device in enumerate(devices)
         ]
         errors = [str(end.error or "") if end.poll(deadline.remaining) else "no answer" for end in ends]
     if not any(errors):
         raise ValueError(
             f"'tcp_tls' is refused: Gloo connected without checking any certificate, so the data would travel in "
-            f"plain text. Either torch {_compat.TORCH_VERSION} has the fault of PyPI's builds from 2.8 on, or the "
+            f"plain text. Either torch {TORCH_VERSION} has the fault of PyPI's builds from 2.8 on, or the "
             "process has used Gloo before. Use a torch whose TLS works, or encrypt the network itself."
         )
     if not any(re.search("SSL_do_handshake|handshake was not", error) for error in errors):

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fabric_pg import _compat
-from fabric_pg._environment import variables_set
+from fabric_pg._c10d.backends import HAS_LAZY_GLOO, library_exports, probe_gloo_transport
+from fabric_pg._compat import TORCH_VERSION
 from fabric_pg._network import tls
-from fabric_pg._shm import WHY_MISSING
+from fabric_pg._process.environment import environment_set
+from fabric_pg._transports.shm import WHY_MISSING
 
 VARIABLE = "GLOO_DEVICE_TRANSPORT"
 # Ours. It takes the place of Gloo's for the collectives of a group on one host.
@@ -22,9 +23,11 @@ DEFAULT = "tcp" if sys.platform == "linux" else "uv"
 
 @dataclass(frozen=True)
 class Kind:
+    """One of Gloo's transports."""
+
     name: str
-    # A text that torch's library holds only if it was built with the transport.
-    marker: bytes
+    # The vtable of its device class, which torch's library exports only if it was built with the transport.
+    symbol: str
     # From the error with which its factory answers a request for a lazy device on no interface.
     answer: str
     can_be_lazy: bool = False
@@ -38,16 +41,16 @@ class Kind:
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("tcp", b"makeTCPDevice()", "Unable to find address", can_be_lazy=True),
+        Kind("tcp", "_ZTVN4gloo9transport3tcp6DeviceE", "Unable to find address", can_be_lazy=True),
         Kind(
             "tcp_tls",
-            b"makeTCPTLSDevice()",
+            "_ZTVN4gloo9transport3tcp3tls6DeviceE",
             "TCP_TLS transport does not",
             require_settings=tls.require_files,
             require_proof=tls.require_handshakes,
         ),
-        Kind("uv", b"makeUVDevice()", "UV transport does not"),
-        Kind("ibverbs", b"TORCH_GLOO_IBV_NAME", "transport does not support lazy", uses_ip=False),
+        Kind("uv", "_ZTVN4gloo9transport2uv6DeviceE", "UV transport does not"),
+        Kind("ibverbs", "_ZTVN4gloo9transport7ibverbs6DeviceE", "transport does not support lazy", uses_ip=False),
     )
 }
 NAMES = (SHM, *KINDS)
@@ -62,7 +65,8 @@ def is_built(name: str) -> bool:
     """Asking torch itself would commit the process, even to a transport that it lacks."""
     if name == SHM:
         return not WHY_MISSING
-    return name == DEFAULT or _compat.library_holds(KINDS[name].marker)
+    # A library that hides even the default's symbol tells nothing, and torch will have the last word.
+    return library_exports(KINDS[name].symbol) or not library_exports(KINDS[DEFAULT].symbol) or name == DEFAULT
 
 
 def require_built(name: str, source: str) -> None:
@@ -70,7 +74,7 @@ def require_built(name: str, source: str) -> None:
         raise ValueError(f"{source} asks for 'shm', but {WHY_MISSING}. This torch has {_list_built()}.")
     if not is_built(name):
         raise ValueError(
-            f"{source} asks for {name!r}, but torch {_compat.TORCH_VERSION} was built without that transport. "
+            f"{source} asks for {name!r}, but torch {TORCH_VERSION} was built without that transport. "
             f"It has {_list_built()}."
         )
 
@@ -93,15 +97,15 @@ def claim(name: str | None, source: str) -> Kind:
         require_built(name, source)
         KINDS[name].require_settings()
     with _lock:
-        with variables_set({VARIABLE: name and name.upper()}):
-            answer = _compat.ask_for_impossible_gloo_device()
+        with environment_set({VARIABLE: name and name.upper()}):
+            answer = probe_gloo_transport()
         if "unsupported gloo device" in answer:
             raise ValueError(
                 f"Gloo was first used in this process with a {VARIABLE} that torch lacks, and torch reads it only "
                 f"once. Start a new process. This torch has {_list_built()}."
             )
         if not _claimed:
-            told = (kind.name for kind in KINDS.values() if _compat.HAS_LAZY_GLOO and kind.answer in answer)
+            told = (kind.name for kind in KINDS.values() if HAS_LAZY_GLOO and kind.answer in answer)
             _claimed.append(next(told, name or DEFAULT))
         kind = KINDS[_claimed[0]]
         if name not in (None, kind.name):

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import inference_mode, is_zero_tensor, mark_written
+from fabric_pg._comm.plan import Finish
+from fabric_pg._compat import is_zero_tensor
 from fabric_pg._ops.overlap import reach_into_each_other
 from fabric_pg._transports.pieces import as_bytes
 
@@ -77,21 +77,3 @@ class Staging:
 
     def returning(self, result: T) -> "Finish[T]":
         return Finish(result, self._outputs, self._copies)
-
-
-@dataclass(slots=True)
-class Finish(Generic[T]):
-    """What is left to do once the data has moved."""
-
-    result: T
-    outputs: Sequence[Tensor] = ()
-    copies: Sequence[tuple[Tensor, Callable[[], Tensor]]] = ()
-
-    def __call__(self) -> T:
-        for tensor, compute in self.copies:
-            with inference_mode():
-                values = compute()
-                if values.data_ptr() != tensor.data_ptr():
-                    tensor.copy_(values.view(tensor.shape))
-        mark_written(self.outputs)
-        return self.result

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fabric_pg._ops import parcels
-from fabric_pg._ops.members import Members
+from fabric_pg._comm.members import Members
+from fabric_pg._comm.plan import Plan
+from fabric_pg._ops import byte_strings
 from fabric_pg._ops.pickling import Bytes, dump, load, own_gpu
-from fabric_pg._ops.plan import Plan
 from fabric_pg._transports.protocol import Call, Kind
 
 # Gives the call's result. It runs the user's code, and so is no part of the exchange.
@@ -17,8 +17,8 @@ Unpickle = Callable[[], list[Any]]
 def all_gather(members: Members, call: Call, obj: Any, object_list: list[Any]) -> Plan[Unpickle]:
     members.require_one_each("object_list", object_list, mutable=True)
     everyone = range(members.size)
-    gives = dict.fromkeys(everyone, dump("obj", obj))
-    return _exchange(members, call, "all_gather", gives, everyone, 0, lambda objects: _fill(object_list, objects))
+    sends = dict.fromkeys(everyone, dump("obj", obj))
+    return _exchange(members, call, "all_gather", sends, everyone, 0, lambda objects: _fill(object_list, objects))
 
 
 def broadcast(members: Members, object_list: list[Any], src: Any, group_src: Any) -> Plan[Unpickle]:
@@ -26,20 +26,20 @@ def broadcast(members: Members, object_list: list[Any], src: Any, group_src: Any
     _require_list("object_list", object_list)
     call = Call("broadcast_object_list", (f"{len(object_list)} objects", f"src={members.ranks[root]}"))
     if members.index == root:
-        gives = dict.fromkeys(range(members.size), dump("object_list", object_list))
-        return _exchange(members, call, "broadcast", gives, (), root, lambda _: object_list)
+        sends = dict.fromkeys(range(members.size), dump("object_list", object_list))
+        return _exchange(members, call, "broadcast", sends, (), root, lambda _: object_list)
     return _exchange(members, call, "broadcast", {}, [root], root, lambda objects: _fill(object_list, objects[0]))
 
 
 def gather(members: Members, obj: Any, gather_list: Any, dst: Any, group_dst: Any) -> Plan[Unpickle]:
     root = members.root("dst", dst, group_dst)
     call = Call("gather_object", (f"dst={members.ranks[root]}",))
-    gives = {root: dump("obj", obj)}
+    sends = {root: dump("obj", obj)}
     if members.index != root:
-        return _exchange(members, call, "gather", gives, (), root, lambda _: gather_list)
+        return _exchange(members, call, "gather", sends, (), root, lambda _: gather_list)
     members.require_one_each("object_gather_list", gather_list, mutable=True)
     everyone = range(members.size)
-    return _exchange(members, call, "gather", gives, everyone, root, lambda objects: _fill(gather_list, objects))
+    return _exchange(members, call, "gather", sends, everyone, root, lambda objects: _fill(gather_list, objects))
 
 
 def scatter(members: Members, output_list: list[Any], inputs: Any, src: Any, group_src: Any) -> Plan[Unpickle]:
@@ -47,19 +47,19 @@ def scatter(members: Members, output_list: list[Any], inputs: Any, src: Any, gro
     _require_list("scatter_object_output_list", output_list)
     if not output_list:
         raise ValueError("`scatter_object_output_list` is empty. Pass `[None]`, whose entry gets the object.")
-    gives = {}
+    sends = {}
     if members.index == root:
         members.require_one_each("scatter_object_input_list", inputs)
-        gives = {index: dump(f"scatter_object_input_list[{index}]", obj) for index, obj in enumerate(inputs)}
+        sends = {index: dump(f"scatter_object_input_list[{index}]", obj) for index, obj in enumerate(inputs)}
     call = Call("scatter_object_list", (f"src={members.ranks[root]}",))
-    return _exchange(members, call, "scatter", gives, [root], root, lambda objects: _fill(output_list, objects))
+    return _exchange(members, call, "scatter", sends, [root], root, lambda objects: _fill(output_list, objects))
 
 
 def _exchange(
     members: Members,
     call: Call,
     kind: Kind,
-    gives: Mapping[int, Bytes],
+    sends: Mapping[int, Bytes],
     senders: Sequence[int],
     root: int,
     finish: Callable[[list[Any]], list[Any]],
@@ -68,9 +68,11 @@ def _exchange(
     gpu = own_gpu()
 
     def unpickle(pickles: list[Bytes]) -> list[Any]:
-        return finish([load(it, gpu) for it in pickles])
+        return finish([load(data, gpu) for data in pickles])
 
-    return parcels.exchange(members, call, kind, gives, senders, lambda each: functools.partial(unpickle, each), root)
+    return byte_strings.exchange(
+        members, call, kind, sends, senders, lambda each: functools.partial(unpickle, each), root
+    )
 
 
 def _fill(target: list[Any], objects: list[Any]) -> list[Any]:

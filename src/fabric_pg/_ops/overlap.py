@@ -19,14 +19,14 @@ class _Layout(NamedTuple):
 def any_overlap(tensors: Sequence[Tensor]) -> bool:
     runs: list[list[Tensor]] = []
     end = 0
-    for tensor in sorted((it for it in tensors if it.numel()), key=Tensor.data_ptr):
+    for tensor in sorted((candidate for candidate in tensors if candidate.numel()), key=Tensor.data_ptr):
         if tensor.data_ptr() >= end:
             runs.append([])
         runs[-1].append(tensor)
         end = max(end, _end(tensor))
     # Tensors that reach into each other may only interleave, like the columns of a matrix.
     return any(
-        _collide(tuple(_layout(it, run[0].data_ptr()) for it in run), max(map(_end, run)) - run[0].data_ptr())
+        _collide(tuple(_layout(tensor, run[0].data_ptr()) for tensor in run), max(map(_end, run)) - run[0].data_ptr())
         for run in runs
         if len(run) > 1
     )
@@ -69,7 +69,9 @@ def _count_places(tensor: Tensor) -> int:
 
 def _layout(tensor: Tensor, origin: int) -> _Layout:
     size = tensor.element_size()
-    return _Layout(tensor.data_ptr() - origin, (*tensor.shape, size), (*(it * size for it in tensor.stride()), 1))
+    return _Layout(
+        tensor.data_ptr() - origin, (*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1)
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -69,6 +69,8 @@ def load(data: Bytes, gpu: int | None) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads a peer's pickle, and puts its CUDA tensors on this rank's GPU."""
+
     gpu: int | None
 
     def find_class(self, module: str, name: str) -> Any:

@@ -2,21 +2,19 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from fabric_pg._transports.c10d import REDUCE_OPS
-
-Engine = Literal["gloo", "nccl", "shm"]
+from fabric_pg._c10d.backends import REDUCE_OPS
+from fabric_pg._transports.protocol import NATIVE_DTYPES, Capabilities
 
 _ALIASES = {"avg": "mean", "product": "prod"}
 _BITWISE = ("band", "bor", "bxor")
 _ON_BOOLS = {"sum": "max", "bor": "max", "prod": "min", "band": "min"}
-_NATIVE = (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64)
-_HALVES = (torch.float16, torch.bfloat16)
+_16_BIT_FLOATS = (torch.float16, torch.bfloat16)
 # Integers wrap alike in a wider type. uint64 has none, and travels as its bits.
 _INTEGERS = {
     torch.bool: torch.uint8,
@@ -55,7 +53,7 @@ def _why_irreducible(dtype: torch.dtype, op: str) -> str:
         return "that needs integers or bools"
     if dtype.is_complex and op in ("min", "max"):
         return "complex numbers have no order"
-    if (is_integer and dtype not in (*_NATIVE, *_INTEGERS)) or "float4" in str(dtype):
+    if (is_integer and dtype not in (*NATIVE_DTYPES, *_INTEGERS)) or "float4" in str(dtype):
         return "torch has no arithmetic for it. Convert it first"
     return ""
 
@@ -71,31 +69,34 @@ class Reduction:
     op: str
     dtype: torch.dtype
     members: int
-    engine: Engine
+    capabilities: Capabilities
 
     @functools.cached_property
     def wire_op(self) -> str:
         if self.dtype is torch.bool:
             return _ON_BOOLS.get(self.op, self.op)
-        # NCCL divides before it adds, so that the mean of halves does not overflow.
-        return "sum" if self.op == "mean" and not (self.engine == "nccl" or self._is_native_to_shm) else self.op
+        return "sum" if self.op == "mean" and not (self.capabilities.has_mean or self._is_exact) else self.op
 
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether the values travel as they are, and the reduction of that is the result."""
-        return self._is_native_to_shm or (
-            self.dtype in _NATIVE and self.op == self.wire_op and not (self._compares and self.dtype.is_floating_point)
+        return self._is_exact or (
+            self.dtype in NATIVE_DTYPES
+            and self.op == self.wire_op
+            and not (self._compares and self.dtype.is_floating_point)
         )
 
     @property
-    def _is_native_to_shm(self) -> bool:
-        return self.engine == "shm" and self.dtype in (*_NATIVE, *_HALVES)
+    def _is_exact(self) -> bool:
+        return self.dtype in self.capabilities.exact_dtypes
 
     @property
     def _wide(self) -> torch.dtype:
         if self.dtype.is_complex:
             return torch.promote_types(self.dtype, torch.complex64)
-        if self.dtype in _NATIVE or (self.engine == "nccl" and self.dtype in _HALVES and not self._compares):
+        if self.dtype in NATIVE_DTYPES or (
+            self.capabilities.adds_16_bit_floats and self.dtype in _16_BIT_FLOATS and not self._compares
+        ):
             return self.dtype
         return _INTEGERS.get(self.dtype, torch.float32)
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from fabric_pg._compat import NativeWork, options
-from fabric_pg._threads import Deadline, Outcome, Task
-from fabric_pg._transports.c10d import REDUCE_OPS
-from fabric_pg._transports.protocol import BrokenConnectionError, Request
+from fabric_pg._c10d.backends import REDUCE_OPS, NativeWork, options
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.threads import Outcome, Task
+from fabric_pg._transports.protocol import BrokenConnectionError, Capabilities, Request
 
 
-class StreamFence:
+class StreamEvent:
     """The end of the work that is now queued on a device's current stream."""
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -43,7 +43,7 @@ class StreamTransfer:
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
         # The work holds the call's tensors, and an event does not.
-        self._is_completed = StreamFence(self._device).is_completed if self._device.type == "cuda" else lambda: True
+        self._is_completed = StreamEvent(self._device).is_completed if self._device.type == "cuda" else lambda: True
         self._work = None
 
     def poll(self, seconds: float) -> bool:
@@ -57,7 +57,10 @@ class StreamTransfer:
 
 
 class NcclTransport:
-    """Unlike a `Transport`, it neither checks calls nor owns its communicator."""
+    """Queues a group's requests on NCCL. Unlike a `Transport`, it neither checks calls nor owns its communicator."""
+
+    # NCCL divides before it adds, so a mean of fp16 does not overflow.
+    capabilities = Capabilities(has_mean=True, adds_16_bit_floats=True)
 
     def __init__(self, process_group: Callable[[], ProcessGroup]) -> None:
         self._process_group = process_group
@@ -65,7 +68,7 @@ class NcclTransport:
 
     def launch(self, request: Request, device: torch.device) -> Outcome[StreamTransfer]:
         """Queue the call behind the current stream's work."""
-        route = (request.kind, request.root, *((request.gives or request.takes) if request.is_message else ()))
+        route = (request.kind, request.root, *((request.sends or request.receives) if request.is_p2p else ()))
         if route in self._connected:
             outcome = Outcome(lambda: self._queue(request, device))
             outcome.run()
@@ -82,7 +85,7 @@ class NcclTransport:
             with torch.inference_mode():
                 return self._queue(request, device)
 
-        return Task("nccl-connect", connect_and_queue)
+        return Task("connect", connect_and_queue)
 
     def _queue(self, request: Request, device: torch.device) -> StreamTransfer:
         try:
@@ -92,27 +95,27 @@ class NcclTransport:
 
 
 def _call_native(group: Any, request: Request) -> NativeWork:
-    gives, takes, root = list(request.gives.values()), list(request.takes.values()), request.root
+    sends, receives, root = list(request.sends.values()), list(request.receives.values()), request.root
     op = REDUCE_OPS[request.reduction or "sum"]
     match request.kind:
         case "broadcast":
-            return group.broadcast((gives or takes)[:1], options("Broadcast", rootRank=root))
+            return group.broadcast((sends or receives)[:1], options("Broadcast", rootRank=root))
         case "all_reduce":
-            return group.allreduce(gives[:1], options("Allreduce", reduceOp=op))
+            return group.allreduce(sends[:1], options("Allreduce", reduceOp=op))
         case "reduce":
-            return group.reduce(gives, options("Reduce", reduceOp=op, rootRank=root))
+            return group.reduce(sends, options("Reduce", reduceOp=op, rootRank=root))
         case "all_gather":
-            return group.allgather([takes], gives[:1], options("Allgather"))
+            return group.allgather([receives], sends[:1], options("Allgather"))
         case "gather":
-            return group.gather([takes] if takes else [], gives, options("Gather", rootRank=root))
+            return group.gather([receives] if receives else [], sends, options("Gather", rootRank=root))
         case "scatter":
-            return group.scatter(takes, [gives] if gives else [], options("Scatter", rootRank=root))
+            return group.scatter(receives, [sends] if sends else [], options("Scatter", rootRank=root))
         case "reduce_scatter":
-            return group.reduce_scatter(takes[:1], [gives], options("ReduceScatter", reduceOp=op))
+            return group.reduce_scatter(receives[:1], [sends], options("ReduceScatter", reduceOp=op))
         case "all_to_all":
-            return group.alltoall(takes, gives, options("AllToAll"))
+            return group.alltoall(receives, sends, options("AllToAll"))
         case "send":
-            return group.send(gives, *request.gives, 0)
+            return group.send(sends, *request.sends, 0)
         case "recv":
-            return group.recv(takes, *request.takes, 0)
+            return group.recv(receives, *request.receives, 0)
     raise AssertionError(f"{request.kind} has no tensor, so it belongs on the host")

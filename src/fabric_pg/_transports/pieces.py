@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Request, Sequenced, Transfer
+from fabric_pg._transports.protocol import Request
 
 FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": Tensor.add_,
@@ -20,7 +20,7 @@ FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def deliver(request: Request, pieces: Mapping[int, Tensor]) -> None:
     """Copy or fold the bytes of each member into `request.takes`."""
-    for member, target in request.takes.items():
+    for member, target in request.receives.items():
         if not target.numel():
             continue
         piece = pieces[member]
@@ -35,24 +35,3 @@ def deliver(request: Request, pieces: Mapping[int, Tensor]) -> None:
 
 def as_bytes(flat: Tensor) -> Tensor:
     return flat if flat.dtype is torch.uint8 else flat.view(torch.uint8)
-
-
-class LocalTransport:
-    """The transport of a group of one, for tensors on any device."""
-
-    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
-        deliver(request, request.gives)
-        return Sequenced(iter(()))
-
-    def abort(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class MissingTransport(LocalTransport):
-    """In an NCCL job whose ranks cannot reach each other by Gloo."""
-
-    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
-        raise BrokenConnectionError("the job has no Gloo")

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from fabric_pg._text import clip, fingerprint
@@ -23,6 +24,8 @@ Kind = Literal[
     "recv",
 ]
 
+# Every transport can add and multiply these.
+NATIVE_DTYPES = (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64)
 # Tags from here up are the transport's own.
 TAG_LIMIT = 1 << 30
 # Characters that one member takes in, to explain a mismatch.
@@ -37,8 +40,8 @@ class Call:
     # What all members must agree on: types, shapes, reduction, root.
     terms: tuple[str, ...] = ()
     # Type and shape by member, for pieces that only their two ends know.
-    gives: tuple[str, ...] = ()
-    takes: tuple[str, ...] = ()
+    sends: tuple[str, ...] = ()
+    receives: tuple[str, ...] = ()
     # Counts the group's collective calls from 1. Messages have none.
     number: int | None = None
     source: str = ""
@@ -54,12 +57,12 @@ class Call:
         terms, text = self.terms, ", ".join(self.terms)
         if len(text) * receivers > _ALL_TERMS:
             terms = (fingerprint(text),)
-        return json.dumps([self.op, terms, self.gives, self.takes, self.number, self.source]).encode()
+        return json.dumps([self.op, terms, self.sends, self.receives, self.number, self.source]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Call":
-        op, terms, gives, takes, number, source = json.loads(data)
-        return cls(op, tuple(terms), tuple(gives), tuple(takes), number, source)
+        op, terms, sends, receives, number, source = json.loads(data)
+        return cls(op, tuple(terms), tuple(sends), tuple(receives), number, source)
 
 
 @dataclass(slots=True)
@@ -72,23 +75,23 @@ class Request:
     """
 
     kind: Kind
-    gives: dict[int, Tensor] = field(default_factory=dict)
-    takes: dict[int, Tensor] = field(default_factory=dict)
+    sends: dict[int, Tensor] = field(default_factory=dict)
+    receives: dict[int, Tensor] = field(default_factory=dict)
     reduction: str | None = None
     root: int = 0
     tag: int = 0
 
     @property
-    def is_message(self) -> bool:
+    def is_p2p(self) -> bool:
         return self.kind in ("send", "recv")
 
     @property
     def nbytes(self) -> int:
         """The size of what this member gives or of what it takes, whichever is larger."""
         if self.kind in ("all_reduce", "broadcast", "reduce", "recv"):
-            return next(iter((self.gives or self.takes).values())).nbytes
-        given = 0 if self.kind == "all_gather" else sum(piece.nbytes for piece in self.gives.values())
-        return max(given, 0 if self.reduction else sum(piece.nbytes for piece in self.takes.values()))
+            return next(iter((self.sends or self.receives).values())).nbytes
+        given = 0 if self.kind == "all_gather" else sum(piece.nbytes for piece in self.sends.values())
+        return max(given, 0 if self.reduction else sum(piece.nbytes for piece in self.receives.values()))
 
 
 class Transfer(Protocol):
@@ -98,8 +101,23 @@ class Transfer(Protocol):
         """Wait at most `seconds`, and tell whether it has finished. Giving up on a poll harms nothing."""
 
 
+class Capabilities(NamedTuple):
+    """What a transport can reduce beyond the sums, products and integer comparisons that all can."""
+
+    # It takes these dtypes as they are for every reduction, and a NaN wins its `min` and `max`.
+    exact_dtypes: tuple[torch.dtype, ...] = ()
+    has_mean: bool = False
+    adds_16_bit_floats: bool = False
+
+
 class Transport(Protocol):
-    """Carries the CPU tensors of one group. One collective runs at a time; messages run beside it."""
+    """Carries the CPU tensors of one group. One collective runs at a time, and point-to-point calls run beside it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def capabilities(self) -> Capabilities: ...
 
     def start(self, request: Request, call: Call, seconds: float) -> Transfer:
         """Begin without blocking. In a checked group, and in any message, no data arrives unless the calls agree.
@@ -126,13 +144,13 @@ class DisagreementError(Exception):
         self.calls = calls
 
 
-Phases = Iterator[Transfer]
+Steps = Iterator[Transfer]
 
 
-class Sequenced:
+class MultiStepTransfer:
     """A transfer written as a generator, which yields each thing that it must wait for."""
 
-    def __init__(self, phases: Phases) -> None:
+    def __init__(self, phases: Steps) -> None:
         self._phases = phases
         self._current = next(phases, None)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fabric_pg._api.collective import TorchCollective
 from fabric_pg._arguments import Duration, as_integer, as_seconds
-from fabric_pg._collective import TorchCollective
 from fabric_pg.testing._ranks import run_ranks, unwrap
 
 __all__ = ["run"]

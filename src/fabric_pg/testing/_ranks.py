@@ -19,13 +19,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fabric_pg import _compat, _site
-from fabric_pg._collective import TorchCollective
+from fabric_pg._api.collective import TorchCollective
+from fabric_pg._api.gloo_collective import GlooCollective
+from fabric_pg._c10d.stores import serve_store
 from fabric_pg._errors import CollectiveError
-from fabric_pg._gloo_collective import GlooCollective
 from fabric_pg._network.options import NetworkOptions
-from fabric_pg._session import require_fit
-from fabric_pg._threads import Deadline, Task
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.threads import Task
+from fabric_pg._runtime.world import on_store
 
 _LOOPBACK = "127.0.0.1"
 # Time for a rank that has given its result to close, on top of `teardown_timeout`.
@@ -40,6 +41,8 @@ class RankError(Exception):
 
 @dataclass
 class Ending:
+    """How one rank has ended: with a value, an error, or not in time."""
+
     value: Any = None
     error: BaseException | None = None
     trace: str = ""
@@ -50,8 +53,8 @@ class Ending:
 
 def run_ranks(fn: Function, size: int, threads: bool, seconds: float, arguments: dict[str, Any]) -> list[Ending]:
     # Bad arguments are the caller's error, and no rank's.
-    settings = _new_collective(arguments)._settings
-    require_fit(settings, 0, size, settings.backend or "gloo")
+    settings = _new_collective(arguments)._runtime.settings
+    settings.require_fit(0, size, settings.backend or "gloo")
     if threads:
         return _run_threads(fn, size, seconds, arguments)
     can_fork = sys.platform == "linux" and settings.backend != "nccl" and not torch.cuda.is_initialized()
@@ -62,7 +65,7 @@ def unwrap(endings: list[Ending]) -> list[Any]:
     failed = [(rank, ending) for rank, ending in enumerate(endings) if ending.error is not None]
     if not failed:
         return [ending.value for ending in endings]
-    rank, first = min(failed, key=lambda it: _precedence(it[1]))
+    rank, first = min(failed, key=lambda pair: _precedence(pair[1]))
     assert first.error is not None
     if not first.trace:
         raise first.error
@@ -103,9 +106,9 @@ def _run_threads(fn: Function, size: int, seconds: float, arguments: dict[str, A
     collectives = [_new_collective(arguments) for _ in range(size)]
     tasks = []
     for rank, collective in enumerate(collectives):
-        backend = collective._settings.backend or "gloo"
+        backend = collective._runtime.settings.backend or "gloo"
         setup = functools.partial(collective.setup, store=store, rank=rank, world_size=size, backend=backend)
-        tasks.append(Task(f"rank-{rank}", functools.partial(_live, fn, collective, setup)))
+        tasks.append(Task("rank", functools.partial(_live, fn, collective, setup)))
     try:
         return [
             task.result() if task.poll(deadline.remaining) else _late(rank, seconds) for rank, task in enumerate(tasks)
@@ -113,7 +116,7 @@ def _run_threads(fn: Function, size: int, seconds: float, arguments: dict[str, A
     finally:
         # A thread cannot be killed, but it can be freed from its call.
         for collective, task in zip(collectives, tasks, strict=True):
-            if not task.poll(0) and collective._is_open():
+            if not task.poll(0) and collective._runtime.is_open:
                 collective.abort("the run has ended")
         last_chance = Deadline(_EXIT_SECONDS)
         for task in tasks:
@@ -193,10 +196,10 @@ def _rank_main(
         if listener is None:
             store = dist.TCPStore(_LOOPBACK, port, timeout=timedelta(seconds=seconds))
         else:
-            store = _compat.serve_store(listener, seconds)
-        settings = collective._settings
-        site = _site.on_store(store, rank, size, settings.backend or "gloo", settings.timeout or seconds)
-        collective._open(site.owning_default_group(store))
+            store = serve_store(listener, seconds)
+        settings = collective._runtime.settings
+        spec = on_store(store, rank, size, settings.backend or "gloo", settings.timeout or seconds)
+        collective._runtime.open(spec.owning_default_group(store))
 
     pipe.send_bytes(_dump(_live(fn, collective, open_collective), rank))
 

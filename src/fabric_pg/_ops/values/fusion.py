@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fabric_pg import _compat
-from fabric_pg._compat import CPU
+from fabric_pg._compat import CPU, flatten
 from fabric_pg._ops import in_place
-from fabric_pg._ops.values import lanes
-from fabric_pg._ops.values.calls import Calls
-from fabric_pg._ops.values.lanes import Number
+from fabric_pg._ops.values import scalars
+from fabric_pg._ops.values.operation import Operation
+from fabric_pg._ops.values.scalars import Number
 
 # Up to this many floats of one dtype travel as float64, and so in one exchange with the numbers and the weight.
 _FEW = 1024
@@ -24,6 +23,8 @@ Weight = float | Tensor
 
 
 class Reduced(NamedTuple):
+    """The result of one fused reduction."""
+
     tensors: list[Tensor]
     numbers: list[Number]
     # Of a mean: the total weight, for each type of device.
@@ -31,7 +32,11 @@ class Reduced(NamedTuple):
 
 
 def reduce_all(
-    calls: Calls, op: str, tensors: Sequence[Tensor], numbers: Sequence[Number] = (), weight: Weight | None = None
+    operation: Operation,
+    op: str,
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Number] = (),
+    weight: Weight | None = None,
 ) -> Reduced:
     """Call it without grad. The inputs are left alone."""
     kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
@@ -42,10 +47,10 @@ def reduce_all(
     if numbers:
         pieces.append(_spread(numbers, op, weight))
     devices = {piece.device.type: piece.device for piece in pieces}
-    totals: dict[str, Weight] = dict.fromkeys(devices, calls.channel.members.size)
+    totals: dict[str, Weight] = dict.fromkeys(devices, operation.comm.members.size)
     if weight is not None:
-        pieces += [torch.as_tensor(weight, dtype=_widest(it), device=it).reshape(1) for it in devices.values()]
-    pieces = _exchange(calls, "sum" if op == "mean" else op, pieces)
+        pieces += [torch.as_tensor(weight, dtype=_widest(place), device=place).reshape(1) for place in devices.values()]
+    pieces = _exchange(operation, "sum" if op == "mean" else op, pieces)
     if weight is not None:
         totals = {total.device.type: total[0] for total in pieces[-len(devices) :]} if devices else {}
     results = list(tensors)
@@ -70,7 +75,7 @@ def weigh(values: Tensor, weight: Weight) -> Tensor:
 
 
 def _for_the_wire(batch: list[Tensor], op: str, weight: Weight | None) -> Tensor:
-    values = _compat.flatten(batch)
+    values = flatten(batch)
     dtype = values.dtype
     if op in ("sum", "mean"):
         # On the CPU, weights of an extreme scale are noticed afterwards. A GPU's must fit from the start.
@@ -110,36 +115,36 @@ def _widest(device: torch.device) -> torch.dtype:
 
 def _spread(numbers: Sequence[Number], op: str, weight: Weight | None) -> Tensor:
     if op in ("min", "max"):
-        return torch.tensor(lanes.spread_for_extreme(numbers, op), dtype=torch.int64, device=CPU)
+        return torch.tensor(scalars.spread_for_extreme(numbers, op), dtype=torch.int64, device=CPU)
     if weight is not None:
         factor = float(weight)
         numbers = [number * factor if factor else 0.0 for number in numbers]
-    return torch.tensor(lanes.spread_for_sum(numbers), dtype=torch.float64, device=CPU)
+    return torch.tensor(scalars.spread_for_sum(numbers), dtype=torch.float64, device=CPU)
 
 
 def _read(piece: Tensor, op: str, total: Weight) -> list[Number]:
     if op in ("min", "max"):
-        return lanes.read_extremes(piece.tolist(), op)
-    sums = lanes.read_sums(piece.tolist())
+        return scalars.read_extremes(piece.tolist(), op)
+    sums = scalars.read_sums(piece.tolist())
     divisor = (total.item() if isinstance(total, Tensor) else total) or float("nan")
-    return [it / divisor for it in sums] if op == "mean" else sums
+    return [total / divisor for total in sums] if op == "mean" else sums
 
 
-def _exchange(calls: Calls, op: str, pieces: list[Tensor]) -> list[Tensor]:
+def _exchange(operation: Operation, op: str, pieces: list[Tensor]) -> list[Tensor]:
     buckets: dict[tuple[str, torch.dtype], list[int]] = defaultdict(list)
     for index, piece in enumerate(pieces):
         buckets[piece.device.type, piece.dtype].append(index)
     if not buckets:
         # A peer may have keys that this rank lacks.
-        calls.run(in_place.plain_barrier)
+        operation.run(in_place.plain_barrier)
     results = list(pieces)
     for indices in buckets.values():
         first = pieces[indices[0]]
         if len(indices) == 1:
             # A weight is needed again for the gradients.
-            results[indices[0]] = calls.run(in_place.all_reduce, first.clone() if first.numel() == 1 else first, op)
+            results[indices[0]] = operation.run(in_place.all_reduce, first.clone() if first.numel() == 1 else first, op)
             continue
-        wire = calls.run(in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op)
+        wire = operation.run(in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op)
         for index, part in zip(indices, wire.split([pieces[index].numel() for index in indices]), strict=True):
             results[index] = part.to(pieces[index].device)
     return results

@@ -16,7 +16,7 @@ _DEEPEST = 100
 _Build = Callable[[Iterator[Any]], Any]
 
 
-class Nest:
+class PyTree:
     """Not torch's pytree, which is private, goes by a dict's order, and takes dataclasses only once registered."""
 
     def __init__(self, value: Any, name: str, sorts_keys: bool = True) -> None:

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabric_pg._comm.atomicity import complete
 from fabric_pg._ops import in_place
-from fabric_pg._ops.atomicity import complete
 from fabric_pg._ops.reductions import require_reducible
 from fabric_pg._ops.validation import is_bare, require_input, require_no_tangent, require_storage, require_untraced
-from fabric_pg._ops.values import lanes
-from fabric_pg._ops.values.calls import Calls, Convention, require_convention
+from fabric_pg._ops.values import scalars
 from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, weigh
 from fabric_pg._ops.values.graph import Gradients, add_up, attach, models_of
-from fabric_pg._ops.values.lanes import Number
-from fabric_pg._ops.values.nesting import Nest
+from fabric_pg._ops.values.nesting import PyTree
+from fabric_pg._ops.values.operation import Convention, Operation, require_convention
+from fabric_pg._ops.values.scalars import Number
 from fabric_pg._text import clip
 
 # Total weights that leave float32 most of its range.
@@ -28,49 +28,50 @@ _LOWEST_TOTAL, _HIGHEST_TOTAL = 2.0**-10, 2.0**30
 _LOWEST_ON_GPU, _HIGHEST_ON_GPU = 1e-200, 1e200
 
 
-def reduce(calls: Calls, x: Any, weight: Any = None, grad: Convention = "sum") -> Any:
+def reduce(operation: Operation, x: Any, weight: Any = None, grad: Convention = "sum") -> Any:
     require_convention(grad)
-    weight, nest = _as_weight(weight), Nest(x, "x")
-    leaves = _Leaves(nest, calls.op)
-    is_on_gpu_alone = leaves.tensors and not leaves.numbers and not any(it.is_cpu for it in leaves.tensors)
+    weight, tree = _as_weight(weight), PyTree(x, "x")
+    leaves = _Leaves(tree, operation.op)
+    is_on_gpu_alone = leaves.tensors and not leaves.numbers and not any(tensor.is_cpu for tensor in leaves.tensors)
     if is_on_gpu_alone and isinstance(weight, float) and weight and not _LOWEST_ON_GPU <= weight <= _HIGHEST_ON_GPU:
         raise ValueError(f"`weight` is {weight}. For CUDA tensors, scale it to between 1e-200 and 1e200.")
-    calls.terms = (*leaves.terms, *["weighted"] * (weight is not None), *[f"grad={grad!r}"] * leaves.has_gradients)
+    options = {"weighted": weight is not None, f"grad={grad!r}": leaves.has_gradients}
+    operation.terms = (*leaves.terms, *(term for term, applies in options.items() if applies))
     with torch.no_grad():
-        reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
+        reduced = reduce_all(operation, operation.op, leaves.tensors, leaves.numbers, weight)
         if weight is not None and (scale := _better_scale(reduced)) is not None:
             weight = (weight.double() if isinstance(weight, Tensor) else weight) / scale
-            reduced = reduce_all(calls, calls.op, leaves.tensors, leaves.numbers, weight)
+            reduced = reduce_all(operation, operation.op, leaves.tensors, leaves.numbers, weight)
     complete()
     tensors = reduced.tensors
     if leaves.has_gradients:
-        tensors = _join_the_graph(calls, leaves.tensors, reduced, 1.0 if weight is None else weight, grad)
-    return nest.with_leaves(leaves.restore(tensors, reduced.numbers))
+        tensors = _join_the_graph(operation, leaves.tensors, reduced, 1.0 if weight is None else weight, grad)
+    return tree.with_leaves(leaves.restore(tensors, reduced.numbers))
 
 
-def vote(calls: Calls, flag: Any) -> bool:
+def vote(operation: Operation, flag: Any) -> bool:
     is_one_value = isinstance(flag, Tensor | np.ndarray) and math.prod(flag.shape) == 1
     if not (is_one_value or isinstance(flag, int | float | np.bool_ | np.number)):
         raise TypeError(f"`flag` must be one truth value, not {_describe(flag)}. Reduce it on this rank first.")
     if isinstance(flag, Tensor) and is_bare(flag):
         require_storage("flag", flag)
-    is_any, flag = calls.op == "any", bool(flag)
-    return calls.run(in_place.vote, calls.op, flag == is_any) == is_any
+    is_any, flag = operation.op == "any", bool(flag)
+    return operation.run(in_place.vote, operation.op, flag == is_any) == is_any
 
 
 class _Leaves:
     """Sorted into tensors and numbers."""
 
-    def __init__(self, nest: Nest, op: str) -> None:
+    def __init__(self, tree: PyTree, op: str) -> None:
         self._op = op
-        self._originals = nest.leaves
+        self._originals = tree.leaves
         self.tensors: list[Tensor] = []
         self.numbers: list[Number] = []
         self.terms: list[str] = []
         self.has_gradients = False
         self._is_number: list[bool] = []
         records = torch.is_grad_enabled()
-        for path, leaf in zip(nest.paths, nest.leaves, strict=True):
+        for path, leaf in zip(tree.paths, tree.leaves, strict=True):
             value = _as_tensor_or_number(path, leaf, op)
             self._is_number.append(not isinstance(value, Tensor))
             if isinstance(value, Tensor):
@@ -109,7 +110,7 @@ def _as_tensor_or_number(path: str, leaf: Any, op: str) -> Tensor | Number:
     if isinstance(leaf, float):
         return leaf
     if isinstance(leaf, int):
-        if not lanes.LOWEST <= leaf <= lanes.HIGHEST:
+        if not scalars.LOWEST <= leaf <= scalars.HIGHEST:
             raise ValueError(f"`{path}` does not fit in 64 bits. Convert it with `float()`.")
         return int(leaf)
     if isinstance(leaf, complex):
@@ -170,28 +171,30 @@ def _better_scale(reduced: Reduced) -> float | None:
 
 
 def _join_the_graph(
-    calls: Calls, inputs: list[Tensor], reduced: Reduced, weight: Weight, grad: Convention
+    operation: Operation, inputs: list[Tensor], reduced: Reduced, weight: Weight, grad: Convention
 ) -> list[Tensor]:
     chosen = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
-    values, backward = [reduced.tensors[index] for index in chosen], calls.for_backward()
+    values, backward = [reduced.tensors[index] for index in chosen], operation.for_backward()
     totals, models = reduced.totals, models_of(values)
     # Of a minimum or maximum: where this rank's value is the result.
-    wins = [(inputs[index] == reduced.tensors[index]) for index in chosen] if calls.op in ("min", "max") else []
+    wins = [(inputs[index] == reduced.tensors[index]) for index in chosen] if operation.op in ("min", "max") else []
 
     def differentiate(gradients: Gradients) -> Gradients:
         sums = add_up(backward, gradients, models, wins) if grad == "sum" else gradients
-        return [None if it is None else own_part(index, it, sums) for index, it in enumerate(sums[: len(chosen)])]
+        return [
+            None if total is None else own_part(index, total, sums) for index, total in enumerate(sums[: len(chosen)])
+        ]
 
     def own_part(index: int, gradient: Tensor, sums: Gradients) -> Tensor:
         if wins and (ties := sums[len(chosen) + index]) is not None:
             return gradient * wins[index] / ties.clamp(min=1)
-        if calls.op == "mean":
+        if operation.op == "mean":
             return weigh(gradient, _share(weight, totals[gradient.device.type], gradient.device))
         return gradient
 
     results = list(reduced.tensors)
     for index, result in zip(
-        chosen, attach(values, [inputs[index] for index in chosen], differentiate, calls, grad), strict=True
+        chosen, attach(values, [inputs[index] for index in chosen], differentiate, operation, grad), strict=True
     ):
         results[index] = result
     return results

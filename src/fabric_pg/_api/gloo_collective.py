@@ -1,0 +1,77 @@
+"""`GlooCollective`: the plugin that is fixed to Gloo, and takes Gloo's settings as arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from torch import Tensor
+
+from fabric_pg._api.collective import TorchCollective
+from fabric_pg._api.lookup import new_runtime
+from fabric_pg._arguments import Duration, as_backend
+from fabric_pg._network import transports
+from fabric_pg._network.options import NetworkOptions
+from fabric_pg._runtime.abort_steps import Step
+
+
+class GlooCollective(TorchCollective):
+    """A `TorchCollective` that uses Gloo whatever the job's backend. CUDA tensors go through the CPU.
+
+    Args:
+        transport: "shm", "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``. Without that
+            it is shared memory for a group on one host, and else the platform's own.
+        interface: Where to bind: a name, several, or a pattern as in ``NCCL_SOCKET_IFNAME``. Default:
+            ``GLOO_SOCKET_IFNAME``, else the interface that routes to the main address.
+        hostname: A name or address of this host, in place of `interface`.
+        lazy_init: Whether two ranks connect only when they first talk. Default: ``TORCH_GLOO_LAZY_INIT``.
+        groups: Global ranks by name, opened at launch.
+        mesh: Sizes by axis, row-major; one may be -1.
+        data_parallel: An axis of the mesh. DDP averages over it, and the samplers shard by it.
+        backend: Can only be "gloo".
+        timeout: The deadline of one operation. Default: the strategy's.
+        warn_after: A call that waits this long logs once who is waiting for whom. None for never.
+        heartbeat_timeout: A rank that is silent this long is dead.
+        teardown_timeout: The deadline of an abort, and of closing this rank's own groups.
+        stop_signals: Signals that mean `request_stop`, by number or by name.
+        check: Whether to compare each call between ranks.
+        on_abort: Steps to run, in order, after the groups are aborted.
+    """
+
+    def __init__(
+        self,
+        *,
+        transport: str = "auto",
+        interface: str | Sequence[str] | None = None,
+        hostname: str | None = None,
+        lazy_init: bool | None = None,
+        groups: Mapping[str, Sequence[int] | Tensor] | None = None,
+        mesh: Mapping[str, int] | None = None,
+        data_parallel: str | None = None,
+        backend: str | None = None,
+        timeout: Duration | None = None,
+        warn_after: Duration | None = 60,
+        heartbeat_timeout: Duration | None = 60,
+        teardown_timeout: Duration = 10,
+        stop_signals: Sequence[int | str] | int | str = (),
+        check: bool | Literal["auto"] = "auto",
+        on_abort: Sequence[Step] | Step = (),
+    ) -> None:
+        if as_backend(backend) == "nccl":
+            raise ValueError("`backend` is 'nccl', but a `GlooCollective` is fixed to Gloo. Use `TorchCollective`.")
+        super().__init__(
+            groups=groups,
+            mesh=mesh,
+            data_parallel=data_parallel,
+            backend="gloo",
+            timeout=timeout,
+            warn_after=warn_after,
+            heartbeat_timeout=heartbeat_timeout,
+            teardown_timeout=teardown_timeout,
+            stop_signals=stop_signals,
+            check=check,
+            on_abort=on_abort,
+        )
+        network = NetworkOptions.parse(transport, interface, hostname, lazy_init)
+        if network.transport != "auto":
+            transports.require_built(network.transport, "`transport`")
+        self._begin(new_runtime(replace(self._runtime.settings, network=network)))

@@ -1,0 +1,165 @@
+"""Building and inspecting torch's native Gloo and NCCL backends."""
+
+import contextlib
+import ctypes
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.utils
+from torch._C import _distributed_c10d
+from torch.distributed import ProcessGroup, ReduceOp, Store
+
+from fabric_pg._compat import CPU, CUDA
+
+# torch's stubs leave out most of these two modules.
+native_c10d: Any = _distributed_c10d
+distributed_c10d: Any = dist.distributed_c10d
+
+Backend = Any
+GlooDevice = Any
+NativeWork = Any
+HAS_LAZY_GLOO = "lazy_init" in native_c10d.ProcessGroupGloo.create_device.__doc__
+
+REDUCE_OPS: dict[str, Any] = {
+    "sum": ReduceOp.SUM,
+    "mean": ReduceOp.AVG,
+    "prod": ReduceOp.PRODUCT,
+    "min": ReduceOp.MIN,
+    "max": ReduceOp.MAX,
+    "band": ReduceOp.BAND,
+    "bor": ReduceOp.BOR,
+    "bxor": ReduceOp.BXOR,
+}
+
+
+def options(operation: str, **fields: Any) -> Any:
+    """The options of a native operation: `options("Reduce", rootRank=0)` gives a `ReduceOptions`."""
+    result = getattr(native_c10d, f"{operation}Options")()
+    for field, value in fields.items():
+        setattr(result, field, value)
+    return result
+
+
+def library_exports(symbol: str) -> bool:
+    """Whether torch's main library, which is already loaded, has this C++ symbol."""
+    for path in Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"):
+        with contextlib.suppress(OSError):
+            return hasattr(ctypes.CDLL(str(path)), symbol)
+    return False
+
+
+def new_gloo_device(address: str = "", interface: str = "", lazy: bool = False) -> GlooDevice:
+    extra = {"lazy_init": lazy} if HAS_LAZY_GLOO else {}
+    return native_c10d.ProcessGroupGloo.create_device(hostname=address, interface=interface, **extra)
+
+
+def probe_gloo_transport() -> str:
+    """The error, which tells the process's transport. If it has none yet, torch now reads its variable."""
+    try:
+        new_gloo_device(interface="no such interface", lazy=True)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def new_gloo_backend(store: Store, rank: int, size: int, devices: Sequence[GlooDevice], seconds: float) -> Backend:
+    """Blocks until all members have connected."""
+    return native_c10d.ProcessGroupGloo(store, rank, size, gloo_options(devices, seconds))
+
+
+def gloo_options(devices: Sequence[GlooDevice], seconds: float, **fields: Any) -> Any:
+    settings = native_c10d.ProcessGroupGloo._Options()
+    settings._devices = list(devices)
+    settings._threads = 2 * len(devices)
+    settings._timeout = timedelta(seconds=seconds)
+    for field, value in fields.items():
+        setattr(settings, field, value)
+    return settings
+
+
+def set_gloo_timeout(backend: Backend, seconds: float) -> None:
+    backend._set_default_timeout(timedelta(seconds=seconds))
+
+
+def new_nccl_backend(store: Store, rank: int, ranks: Sequence[int], name: str, seconds: float) -> Backend:
+    """Returns at once. NCCL connects, and takes GPU memory, on the first call."""
+    settings = native_c10d.ProcessGroupNCCL.Options()
+    settings._timeout = timedelta(seconds=seconds)
+    settings.global_ranks_in_group = list(ranks)
+    settings.group_name = name
+    return native_c10d.ProcessGroupNCCL(store, rank, len(ranks), settings)
+
+
+def new_process_group(store: Store, backend: Backend, name: str, description: str) -> ProcessGroup:
+    group: Any = ProcessGroup(store, backend.rank(), backend.size())
+    kind = getattr(ProcessGroup.BackendType, backend.name().upper())
+    group._set_default_backend(kind)
+    for device in (CPU, CUDA) if is_gloo(backend) else (CUDA,):
+        group._register_backend(device, kind, backend)
+    group._set_group_name(name)
+    group._set_group_desc(description)
+    return group  # type: ignore[no-any-return]
+
+
+def backends_of(group: ProcessGroup) -> list[Backend]:
+    """The distinct backends behind a group, without the wrapper of `TORCH_DISTRIBUTED_DEBUG=DETAIL`."""
+    wrapped = (group._get_backend(device) for device in group._device_types)
+    backends = (getattr(backend, "wrapped_pg", backend) for backend in wrapped)
+    return list({id(backend): backend for backend in backends}.values())
+
+
+def is_gloo(backend: Backend) -> bool:
+    return isinstance(backend, native_c10d.ProcessGroupGloo)
+
+
+def is_nccl(backend: Backend) -> bool:
+    return bool(backend.name() == "nccl")
+
+
+def backend_name(group: ProcessGroup) -> str:
+    """'nccl' if that is what the group's CUDA tensors travel by, else 'gloo'."""
+    return "nccl" if any(map(is_nccl, backends_of(group))) else "gloo"
+
+
+def nccl_error(backend: Backend) -> str | None:
+    """What torch's watchdog has found, such as 'TIMEOUT' or 'COMM_ERROR'."""
+    name: str = backend.get_error().name
+    return None if name == "SUCCESS" else name
+
+
+def count_calls(backend: Backend) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
+def gloo_context_count(backend: Backend) -> int:
+    return len(backend.options._devices)
+
+
+def sender_of(work: NativeWork) -> int:
+    return int(work._source_rank())
+
+
+def timeout_of(group: ProcessGroup) -> float | None:
+    for backend in backends_of(group):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return float(backend.options._timeout.total_seconds())
+    return None
+
+
+def broadcast_weights(module: torch.nn.Module, group: ProcessGroup) -> None:
+    """From the group's first member, as DDP does."""
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    dist.utils._sync_module_states(module, group, 250 << 20, src=0, params_and_buffers_to_ignore=ignored)
+
+
+def has_nccl() -> bool:
+    # Unlike `is_available`, counting leaves this process free to fork workers that use CUDA.
+    return dist.is_nccl_available() and torch.cuda.device_count() > 0
+
+
+def require_backend(backend: str) -> None:
+    if backend == "nccl" and not has_nccl():
+        raise ValueError("`backend` is 'nccl', which needs a CUDA GPU and a torch built with NCCL. Use 'gloo'.")

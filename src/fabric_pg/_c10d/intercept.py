@@ -1,0 +1,82 @@
+"""Intercepts the steps of `init_process_group` and `new_group` for which torch offers no argument."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from torch.distributed import PrefixStore, Store
+
+from fabric_pg._c10d.backends import Backend, GlooDevice, distributed_c10d, gloo_options, native_c10d
+from fabric_pg._patches.table import Patch, look_up
+
+
+class GlooRequest(NamedTuple):
+    """A Gloo backend that torch is about to build on devices of its own choice."""
+
+    # That of the whole process group.
+    store: Store
+    rank: int
+    size: int
+    seconds: float
+    # Builds it on these devices instead. Blocks until all members have connected.
+    build: Callable[[Sequence[GlooDevice]], Backend]
+
+
+# Returns whether it has built the backend.
+GlooInterceptor = Callable[[GlooRequest], bool]
+
+# Process-wide, like the constructor. The latest comes first.
+_lock = threading.Lock()
+_interceptors: list[GlooInterceptor] = []
+_patch = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def intercepting_gloo(interceptor: GlooInterceptor) -> Iterator[None]:
+    """Blocks may end in any order."""
+    with _lock:
+        if not _interceptors:
+            gloo = native_c10d.ProcessGroupGloo
+            _patch.enter_context(Patch.GLOO_CONSTRUCTOR.installed(gloo, _wrap_constructor(gloo.__init__)))
+        _interceptors.insert(0, interceptor)
+    try:
+        yield
+    finally:
+        with _lock:
+            _interceptors.remove(interceptor)
+            if not _interceptors:
+                _patch.close()
+
+
+def _wrap_constructor(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        # Only `torch.distributed` itself passes exactly these.
+        if len(args) == 3 and "timeout" in kwargs and isinstance(args[0], PrefixStore):
+            seconds = kwargs["timeout"].total_seconds()
+            fields = {name: value for name, value in kwargs.items() if name != "timeout"}
+
+            def build(devices: Sequence[GlooDevice]) -> Backend:
+                original(self, *args, gloo_options(devices, seconds, **fields))
+                return self
+
+            request = GlooRequest(args[0].underlying_store, args[1], args[2], seconds, build)
+            if any(intercept(request) for intercept in list(_interceptors)):
+                return
+        original(self, *args, **kwargs)
+
+    return __init__
+
+
+def intercepting_rendezvous(
+    intercept: Callable[[Store, int, int, float], Store],
+) -> contextlib.AbstractContextManager[None]:
+    """`intercept` gets the store, rank, size and timeout of `init_process_group`, and returns the store to use."""
+    original = look_up("torch", distributed_c10d, "rendezvous")
+
+    def rendezvous(*args: Any, timeout: timedelta, **kwargs: Any) -> Iterator[tuple[Store, int, int]]:
+        for store, rank, size in original(*args, timeout=timeout, **kwargs):
+            yield intercept(store, rank, size, timeout.total_seconds()), rank, size
+
+    return Patch.RENDEZVOUS.installed(distributed_c10d, rendezvous)

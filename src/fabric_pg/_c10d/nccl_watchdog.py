@@ -1,0 +1,18 @@
+"""Keeping torch's NCCL watchdog from ending the survivors of a failure."""
+
+import contextlib
+
+from fabric_pg._process.environment import environment_set
+
+# torch has no other way to set these. It reads them whenever it constructs an NCCL backend.
+_VARIABLES = {
+    # The watchdog then only notes a timeout or an error, and our watchdog acts on it. torchrun sets 1.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # It sleeps four times this long after an error, which holds up the abort. The default is 15 s.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+}
+
+
+def nccl_watchdog_disabled(is_needed: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Only for groups that our watchdog watches: nothing else ends their calls."""
+    return environment_set(_VARIABLES if is_needed else {})

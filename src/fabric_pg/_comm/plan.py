@@ -1,0 +1,68 @@
+"""An operation that is ready to run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Generic, TypeVar
+
+import torch
+import torchmetrics
+from torch import Tensor
+
+from fabric_pg._compat import CPU, DYNAMO_FOLDER, inference_mode, mark_written
+from fabric_pg._transports.protocol import Call, Request, Transfer
+
+T = TypeVar("T")
+
+# What stands between the user's line and a call.
+_GO_BETWEENS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    torchmetrics.__path__[0] + os.sep,
+    DYNAMO_FOLDER,
+    contextlib.__file__,
+)
+
+
+@dataclass(slots=True)
+class Plan(Generic[T]):
+    """A validated call: its description, its data movement, and how to make its result."""
+
+    call: Call
+    request: Request
+    # Runs once the data has moved. Gives the result, or the call's next exchange.
+    finish: Callable[[], "T | Plan[T]"]
+    # Where the request's tensors are.
+    device: torch.device = CPU
+    # Must have ended before the request starts.
+    after: Transfer | None = None
+    # Whether a long wait is no reason for a warning.
+    is_quiet: bool = False
+
+
+def calling_line() -> str:
+    """'train.py:88', for the line that has made the call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+@dataclass(slots=True)
+class Finish(Generic[T]):
+    """What is left to do once the data has moved."""
+
+    result: T
+    outputs: Sequence[Tensor] = ()
+    copies: Sequence[tuple[Tensor, Callable[[], Tensor]]] = ()
+
+    def __call__(self) -> T:
+        for tensor, compute in self.copies:
+            with inference_mode():
+                values = compute()
+                if values.data_ptr() != tensor.data_ptr():
+                    tensor.copy_(values.view(tensor.shape))
+        mark_written(self.outputs)
+        return self.result

@@ -1,0 +1,87 @@
+"""The records from which a failure is diagnosed. All travel between ranks as JSON."""
+
+import traceback
+from collections.abc import Mapping
+from typing import TypedDict
+
+from fabric_pg._errors import CollectiveError
+from fabric_pg._process.logs import logging_errors
+from fabric_pg._text import text_of
+
+# Of an exception's summary, its traceback, or an abort's reason. The store takes no value of over 8 MB.
+LONGEST_TEXT = 16_000
+
+
+class OpRecord(TypedDict):
+    """A call that a rank has begun and not finished."""
+
+    group: str
+    # Tells this group from others of its name.
+    key: str
+    op: str
+    call: str
+    source: str
+    # The sequence number in its group. Point-to-point calls have none.
+    number: int | None
+    peers: list[int]
+    blocking: bool
+    # Whether one of the peers is enough, as in a receive from any source.
+    needs_one_peer: bool
+
+
+class ErrorRecord(TypedDict):
+    """An exception."""
+
+    summary: str
+    traceback: str
+
+
+class RankReport(TypedDict):
+    """A rank's answer to a roll call."""
+
+    # The number of the roll call.
+    answers: int
+    has_left: bool
+    # Whether its program has ended too, so that it will make no `torch.distributed` call either.
+    has_finished: bool
+    # The exception that the rank was handling as it left.
+    error: ErrorRecord | None
+    # By group key, the sequence number of the last call that it has entered.
+    entered: dict[str, int]
+    pending: list[OpRecord]
+    # Only a full report has these two: where the program is, and by key its last `torch.distributed` calls.
+    line: str
+    history: dict[str, list[str]]
+
+
+# By rank, of those that have answered.
+Reports = Mapping[int, RankReport]
+
+
+class Comparison(TypedDict):
+    """What the ranks gave where all should have given the same."""
+
+    # Ranks, their value, and their source line. The most common value is first.
+    rows: list[tuple[list[int], str, str]]
+    omitted: int
+
+
+class Stall(TypedDict, total=False):
+    """Who holds up a call. It is empty if all members have arrived."""
+
+    # Ranks, the ranks that they wait for, and the call in which they do if it is not the stalled one.
+    chain: list[tuple[list[int], list[int], OpRecord | None]]
+    # The ranks at the end of the chain: their source line, None if they have left, and no entry if they are silent.
+    lines: list[tuple[int, str | None]]
+    cycle: list[int]
+    # A sequence number at which ranks made different `torch.distributed` calls, and those calls.
+    crossed: tuple[int, Comparison]
+
+
+def record_error(error: BaseException) -> ErrorRecord:
+    text, trace = text_of(error), ""
+    summary = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    with logging_errors("format a traceback"):
+        if not isinstance(error, CollectiveError):
+            trace = "".join(traceback.format_exception(error))[-LONGEST_TEXT:]
+    return ErrorRecord(summary=summary.partition("\n")[0][:LONGEST_TEXT], traceback=trace)

@@ -1,0 +1,97 @@
+"""Decides which ranks hold up a call, by following the graph of who waits for whom."""
+
+from collections import Counter
+
+from fabric_pg._diagnosis import blame
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.messages import MOST_ROWS, describe_call
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._diagnosis.records import OpRecord, Reports, Stall
+
+
+def for_timeout(rank: int, call: OpRecord, seconds: float, reports: Reports) -> Cause:
+    stall, culprits = explain(rank, call, reports)
+    reason = Reason.DEADLOCK if "cycle" in stall or "crossed" in stall else Reason.TIMEOUT
+    return blame.in_call(reason, culprits, rank, call, seconds=seconds, stall=stall)
+
+
+def explain(rank: int, call: OpRecord, reports: Reports) -> tuple[Stall, list[int]]:
+    """The stall, and the ranks at fault: those that wait for nobody, or else those in a cycle."""
+    if crossed := _find_crossed_calls(call, reports):
+        return crossed
+    late = blame.awaited(rank, call, reports)
+    if not late:
+        return Stall(), []
+    waits_for, calls, companions = {rank: late}, {rank: call}, _in_same_call(call, reports)
+    chain: list[tuple[list[int], list[int], OpRecord | None]] = [(sorted({rank, *companions}), late, None)]
+    # Ranks that wait for the same ranks in the same call share a link of the chain.
+    links: dict[tuple[tuple[int, ...], str], list[int]] = {}
+    reached = list(late)
+    for peer in reached:
+        if peer in waits_for:
+            continue
+        blockers = blame.blocked_by(peer, reports)
+        waits_for[peer] = list(blockers)
+        reached.extend(other for other in blockers if other not in waits_for)
+        if blockers:
+            calls[peer] = next(iter(blockers.values()))
+            link = (tuple(sorted(blockers)), describe_call(calls[peer]))
+            if link not in links:
+                links[link] = []
+                chain.append((links[link], waits_for[peer], calls[peer]))
+            links[link].append(peer)
+    del chain[MOST_ROWS:]
+    if culprits := sorted(peer for peer, blockers in waits_for.items() if not blockers):
+        answered = [peer for peer in culprits if peer in reports]
+        lines = [(peer, None if reports[peer]["has_left"] else reports[peer]["line"]) for peer in answered]
+        return Stall(chain=chain, lines=lines), culprits
+    calls |= dict.fromkeys(companions, call)
+    return Stall(chain=chain, cycle=_find_cycle(rank, waits_for)), _outliers(_without_bystanders(waits_for), calls)
+
+
+def _find_crossed_calls(call: OpRecord, reports: Reports) -> tuple[Stall, list[int]] | None:
+    """Nothing checks torch's own calls beforehand, but the ranks' histories show where they began to differ."""
+    key = call["key"]
+    known = {peer: reports[peer] for peer in call["peers"] if peer in reports and key in reports[peer]["history"]}
+    numbers = {other["number"] or 0 for report in known.values() for other in report["pending"] if other["key"] == key}
+    for number in sorted(numbers):
+        names = {}
+        for peer, report in known.items():
+            history, calls_since = report["history"][key], report["entered"][key] - number
+            if 0 <= calls_since < len(history) and history[-1 - calls_since]:
+                names[peer] = history[-1 - calls_since]
+        if len(set(names.values())) > 1:
+            comparison = blame.compare(names, {peer: known[peer]["line"] for peer in names})
+            return Stall(crossed=(number, comparison)), blame.minority(names)
+    return None
+
+
+def _in_same_call(call: OpRecord, reports: Reports) -> list[int]:
+    def is_same(other: OpRecord) -> bool:
+        return call["number"] is not None and (other["key"], other["number"]) == (call["key"], call["number"])
+
+    return [peer for peer in call["peers"] if peer in reports and any(map(is_same, reports[peer]["pending"]))]
+
+
+def _find_cycle(rank: int, waits_for: dict[int, list[int]]) -> list[int]:
+    path: dict[int, int] = {}
+    while rank not in path:
+        path[rank] = len(path)
+        rank = waits_for[rank][0]
+    return [*list(path)[path[rank] :], rank]
+
+
+def _outliers(cycle: list[int], calls: dict[int, OpRecord]) -> list[int]:
+    """If most ranks of the cycle are in one call, the others. Else all."""
+    places = {rank: (calls[rank]["key"], calls[rank]["number"]) for rank in cycle}
+    ((commonest, count),) = Counter(places.values()).most_common(1)
+    has_majority = commonest[1] is not None and len(cycle) > count > len(cycle) / 2
+    return [rank for rank in cycle if not (has_majority and places[rank] == commonest)]
+
+
+def _without_bystanders(waits_for: dict[int, list[int]]) -> list[int]:
+    """A rank that waits for the cycle, and for which the cycle does not wait, is not at fault."""
+    ranks = set(waits_for)
+    while ranks != (needed := {peer for rank in ranks for peer in waits_for[rank]}):
+        ranks = needed
+    return sorted(ranks)

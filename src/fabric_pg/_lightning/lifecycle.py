@@ -1,0 +1,133 @@
+"""The hooks that see a run begin and end, and that open and close the job."""
+
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from fabric_pg._lightning.children import supervise_children
+from fabric_pg._lightning.data_parallel import shard_samplers
+from fabric_pg._lightning.hook import Hook, install_hooks, internal, is_worker
+from fabric_pg._lightning.long_waits import prepare_data
+from fabric_pg._lightning.renumbering import renumber
+from fabric_pg._lightning.sigterm import end_worker_on_sigterm, stopping_on_sigterm
+from fabric_pg._network.routes import warn_if_unknown
+from fabric_pg._patches.table import Patch
+from fabric_pg._process.exit import is_failure
+from fabric_pg._runtime import runs
+from fabric_pg._runtime.launch import opening_with_default_group
+from fabric_pg._runtime.runtime import Runtime
+
+# By Trainer, the id of the exception that has left its run and is on its way to the `on_exception` hooks.
+_seen_errors: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def is_alone(strategy: Any) -> bool:
+    """Whether the strategy makes no process group: it has one device, or is `DataParallel`."""
+    return getattr(strategy, "cluster_environment", None) is None
+
+
+def is_open_on_more_ranks(runtime: Runtime, strategy: Any) -> bool:
+    """As for a test on rank 0 after a fit on all. The other ranks still use it, so such a run gets a copy."""
+    return runtime.is_open and runtime.size > strategy.world_size and not _is_in_sequence(strategy)
+
+
+def setup_environment(hook: Hook) -> None:
+    strategy, runtime = hook.target, hook.runtime
+    is_in_sequence = _is_in_sequence(strategy)
+    former_stores = runs.prepare_for_run(runtime, strategy.world_size) if is_in_sequence else []
+    if not is_alone(strategy):
+        runs.require_live_default_group()
+        if not dist.is_initialized():
+            warn_if_unknown(strategy.cluster_environment.main_address)
+        supervise_children(hook.owner, strategy.launcher, runtime.settings.teardown_timeout)
+    with opening_with_default_group(runtime, strategy.root_device):
+        hook.original()
+        has_group = not is_alone(strategy) and dist.is_initialized()
+        if not (has_group or is_alone(strategy) or strategy.world_size == 1):
+            raise RuntimeError(
+                f"The collective in `plugins` needs torch's default process group, and {type(strategy).__name__} "
+                f"has set up {strategy.world_size} ranks without one. Use a strategy such as 'ddp' or 'fsdp', or "
+                "call `torch.distributed.init_process_group` first."
+            )
+    former_stores.clear()
+    runtime.open_on(strategy.root_device, is_alone=not has_group)
+    if has_group and is_in_sequence:
+        runs.note_run(runtime)
+    if has_group:
+        runtime.subscribe(strategy, after_recovery=renumber)
+        shard_samplers(runtime, strategy)
+
+
+def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A Fabric's run. The job ends with the launched function."""
+    runtime = hook.runtime
+    _count_run(hook.owner.strategy)
+    try:
+        result = hook.original(function, *args, **kwargs)
+    except BaseException as error:
+        runs.note_launch_raised(runtime)
+        if not runs.leaves_ranks_in_step(runtime, error, is_worker(hook.owner)):
+            runtime.report(error, close=True, is_done=True)
+        raise
+    # After a bare `launch()` the job continues until the process ends.
+    if function is not internal(hook.owner, "fabric._do_nothing"):
+        runs.finish_run(runtime)
+        runtime.report(None, close=True, is_done=True)
+    return result
+
+
+def run(hook: Hook, *args: Any, **kwargs: Any) -> Any:
+    """A Trainer's run. The groups stay open for `test` or another `fit`, unless the job fails."""
+    _seen_errors.pop(hook.owner, None)
+    _count_run(hook.owner.strategy)
+    try:
+        return _run_trainer(hook, args, kwargs)
+    except BaseException as error:
+        # Noted last, since the job's failure may have taken the place of torch's error.
+        _seen_errors[hook.owner] = id(error)
+        raise
+
+
+def on_exception(hook: Hook, exception: BaseException) -> None:
+    """Also sees the exceptions that a Trainer raises before `_run`, such as for a missing checkpoint."""
+    strategy, runtime = hook.target, hook.runtime
+    hook.original(exception)
+    was_seen = _seen_errors.pop(hook.owner, None) == id(exception)
+    if not is_failure(exception) or is_open_on_more_ranks(runtime, strategy):
+        return
+    if not (was_seen or is_alone(strategy)):
+        _count_run(strategy)
+        runs.leaves_ranks_in_step(runtime, exception, is_worker(hook.owner))
+    if not runtime.is_unwinding:
+        runtime.close(exception)
+
+
+def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trainer, runtime = hook.owner, hook.runtime
+    # The Trainer makes the objects that these hooks go on after its connector.
+    install_hooks({Patch.PREPARE_DATA: prepare_data}, hook.plugin, trainer, trainer.strategy)
+    try:
+        with stopping_on_sigterm(hook.plugin, trainer):
+            result = hook.original(*args, **kwargs)
+    except BaseException as error:
+        end_worker_on_sigterm(runtime, trainer, error)
+        # The Tuner ends its trial runs with an exception.
+        if not is_failure(error) or isinstance(error, internal(trainer, "utilities.exceptions._TunerExitException")):
+            runs.finish_run(runtime)
+        elif not runs.leaves_ranks_in_step(runtime, error, is_worker(trainer)):
+            # A Trainer ignores a second Ctrl+C during its hooks, and only an open job can change that.
+            runtime.report(error, close=not isinstance(error, KeyboardInterrupt))
+        raise
+    runs.finish_run(runtime)
+    return result
+
+
+def _is_in_sequence(strategy: Any) -> bool:
+    """Whether all ranks of the last run are due in this one."""
+    return not (is_alone(strategy) or runs.is_on_fewer_ranks(strategy.world_size))
+
+
+def _count_run(strategy: Any) -> None:
+    if _is_in_sequence(strategy):
+        runs.count_run()

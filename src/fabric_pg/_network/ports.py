@@ -1,0 +1,29 @@
+"""The port on which a rank would open a standby store. Until a recovery needs it, nothing listens there."""
+
+import socket
+from typing import NamedTuple
+
+
+class Address(NamedTuple):
+    """A host and a TCP port."""
+
+    host: str
+    port: int
+
+
+def reserve(address: Address) -> socket.socket:
+    """It keeps other programs from being given the port, and `listen` can still take it."""
+    holder = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
+def listen(address: Address) -> socket.socket:
+    listener = reserve(address)
+    listener.listen(socket.SOMAXCONN)
+    return listener

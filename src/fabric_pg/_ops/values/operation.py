@@ -1,0 +1,81 @@
+"""The exchanges behind one operation, under that operation's name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from fabric_pg._arguments import Duration
+from fabric_pg._comm.communicator import Communicator
+from fabric_pg._comm.plan import Plan, calling_line
+from fabric_pg._diagnosis import blame
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._transports.protocol import Call
+
+T = TypeVar("T")
+
+Convention = Literal["sum", "local"]
+
+
+@dataclass(slots=True)
+class Operation:
+    """One by-value operation, whose exchanges all go by its name."""
+
+    comm: Communicator
+    timeout: Duration | None
+    op: str
+    terms: tuple[str, ...] = ()
+    source: str = ""
+    # Of the first exchange.
+    number: int | None = None
+
+    def __post_init__(self) -> None:
+        self.comm.require_usable()
+
+    def describe(self) -> Call:
+        self.source = self.source or calling_line()
+        return Call(self.op, self.terms, source=self.source)
+
+    def run(self, prepare: Callable[..., Plan[T]], *arguments: Any) -> T:
+        """`prepare` gets the channel and the arguments. The terms must cover all that its own call would."""
+        call = self.describe()
+
+        def renamed() -> Plan[T]:
+            plan = prepare(self.comm, *arguments)
+            plan.call = call
+            return plan
+
+        result = self.comm.exchange(renamed, self.timeout)
+        self.number = self.number or call.number
+        return result
+
+    def for_backward(self) -> "Operation":
+        """The number keeps two backward passes that look alike from being taken for each other."""
+        return Operation(self.comm, self.timeout, f"{self.op}.backward", (f"of call {self.number}",), self.source)
+
+    def disagree(self, reason: Reason, values: Mapping[int, str], sources: Mapping[int, str]) -> NoReturn:
+        """For what the members learn of each other in an exchange. Both mappings are by member."""
+        members = self.comm.members
+        values, sources = ({members.ranks[member]: text for member, text in side.items()} for side in (values, sources))
+        raise self.fail(blame.for_disagreement(reason, values, members.name, self.op, sources, self.number)).error()
+
+    def fail(self, cause: Cause) -> Cause:
+        """For a caller that is about to raise."""
+        cause = self.comm.control.fail(cause)
+        self.comm.control.failure.mark_delivered()
+        return cause
+
+
+def require_convention(grad: Any) -> None:
+    if grad not in ("sum", "local"):
+        raise ValueError(
+            f"`grad` must be 'sum', if the members' losses add up as under DDP, or 'local', if all hold the same loss. "
+            f"It is {grad!r}."
+        )
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()

@@ -1,0 +1,141 @@
+"""The table of patches. A patch whose target is missing raises, and names it.
+
+A path begins with the object that the caller passes, and ends with the attribute that is replaced. Patches on
+instances last as long as the instance. The others say how long they last.
+"""
+
+import contextlib
+import enum
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+
+class Patch(enum.Enum):
+    """One attribute that we replace: its library, its path, and why."""
+
+    # Lightning's classes. `_lightning/connectors.py` applies them.
+    FABRIC_CONNECTOR = "lightning", "module._Connector.__init__", (
+        "`plugins` refuses types that it does not know. On the class, from the first collective on. Without one in "
+        "`plugins` it does nothing."
+    )  # fmt: skip
+    TRAINER_CONNECTOR = "lightning", "module._AcceleratorConnector.__init__", "The same for a Trainer."
+
+    # One Fabric or Trainer and its strategy. `_lightning/attach.py` says which function replaces each.
+    LAUNCH = "lightning", "fabric._wrap_with_setup", "Sees a launched function begin and end."
+    RUN = "lightning", "trainer._run", "Sees `fit`, `test` and the like begin and end."
+    ON_EXCEPTION = "lightning", "strategy.on_exception", "Sees exceptions that a Trainer raises before `_run`."
+    SETUP_ENVIRONMENT = "lightning", "strategy.setup_environment", "Opens the job with the default process group."
+    BARRIER = "lightning", "strategy.barrier", "Raises the job's failure instead of hanging or of a socket error."
+    BROADCAST = "lightning", "strategy.broadcast", "As for `barrier`."
+    DECISION = "lightning", "strategy.reduce_boolean_decision", "As for `barrier`."
+    ALL_GATHER = "lightning", "strategy.all_gather", "As for `barrier`, and it takes a named group."
+    ALL_REDUCE = "lightning", "strategy.all_reduce", "As for `all_gather`, under Fabric."
+    REDUCE = "lightning", "strategy.reduce", "As for `all_gather`, under a Trainer."
+    SETUP_MODULE = "lightning", "strategy.setup_module", "Makes DDP interruptible, and applies `data_parallel`."
+    SETUP_MODEL = "lightning", "strategy._setup_model", "The same under a Trainer."
+    SETUP = "lightning", "strategy.setup", "Keeps evaluation from overwriting shards under `data_parallel`."
+    BACKWARD = "lightning", "strategy.backward", "Notes that its NCCL calls write nothing that a checkpoint holds."
+    PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "The same under a Trainer."
+    OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "Keeps an aborted NCCL call's gradients out of a step."
+    SAVE_CHECKPOINT = "lightning", "strategy.save_checkpoint", "Keeps an aborted NCCL call's data out of a file."
+    REMOVE_CHECKPOINT = "lightning", "strategy.remove_checkpoint", "Keeps the old file if the new one was refused."
+    RANK_ZERO_FIRST = "lightning", "fabric.rank_zero_first", "Swaps in a barrier that an abort can interrupt."
+    PREPARE_DATA = "lightning", "trainer._data_connector.prepare_data", "The same under a Trainer."
+    PRINT = "lightning", "fabric.print", "Local rank 0, which prints, may be lost in a recovery."
+
+    # A Trainer's SIGTERM, in `_lightning/sigterm.py`.
+    REGISTER_SIGNALS = "lightning", "trainer._signal_connector.register_signal_handlers", (
+        "Starts the stop agreement, and keeps `stop_signals` ahead of Lightning's handlers."
+    )  # fmt: skip
+    HAS_HANDLER = "lightning", "trainer._signal_connector._has_already_handler", (
+        "Lightning would leave out its SLURM requeueing because of our handler."
+    )  # fmt: skip
+    SIGTERM_NOTIFIER = "lightning", "trainer._signal_connector._sigterm_notifier_fn", (
+        "Lightning's broadcasts from the signal handler, and hangs when all ranks get the signal."
+    )  # fmt: skip
+    SIGTERM_BROADCAST = "lightning", "trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor", (
+        "From 2.5.2 on. The broadcast before each step becomes a CPU barrier that no other call can match."
+    )  # fmt: skip
+    ADVANCE = "lightning", "trainer.fit_loop.epoch_loop.advance", "Before 2.5.2. Stops all ranks before the same step."
+    EPOCH_END = "lightning", "trainer.fit_loop.on_advance_end", "Stops all ranks at the end of the same epoch."
+
+    # Launch, `data_parallel` and recovery.
+    OBSERVER = "lightning", "observer._run", "The `ddp` launcher would kill all ranks in the middle of their clean-up."
+    GLOBAL_RANK = "lightning", "strategy.cluster_environment.global_rank", (
+        "After a recovery. Under SLURM and torchrun the setter does nothing."
+    )  # fmt: skip
+    WORLD_SIZE = "lightning", "strategy.cluster_environment.world_size", "As for `global_rank`."
+    VALIDATE_SETTINGS = "lightning", "strategy.cluster_environment.validate_settings", (
+        "After a recovery, there are fewer ranks than devices."
+    )  # fmt: skip
+    SAMPLER_ARGUMENTS = "lightning", "strategy_class.distributed_sampler_kwargs", (
+        "Shards by `data_parallel` or by the survivors. On the class, because it is a property, for as long as a "
+        "strategy needs it. Other instances get the original's value."
+    )  # fmt: skip
+    DDP_ARGUMENTS = "lightning", "strategy._ddp_kwargs", "During set-up. Adds the process group of `data_parallel`."
+    SYNC_MODULE_STATES = "lightning", "module._sync_module_states", "During `setup`. Broadcasts along `data_parallel`."
+    INFINITE_BARRIER = "lightning", "module._InfiniteBarrier", "During `rank_zero_first` and `prepare_data`."
+
+    RENDEZVOUS = "torch", "distributed_c10d.rendezvous", (
+        "During Lightning's `setup_environment`. Starts the heartbeat before any backend connects."
+    )  # fmt: skip
+    GLOO_CONSTRUCTOR = "torch", "ProcessGroupGloo.__init__", (
+        "On the class, while a collective answers for the default group. torch ignores a Gloo group's options, so "
+        "this is the only way to choose its address."
+    )  # fmt: skip
+    DDP_PRE_FORWARD = "torch", "ddp._pre_forward", "Raises the job's failure from DDP's calls in the forward pass."
+    DDP_POST_FORWARD = "torch", "ddp._post_forward", "As for `_pre_forward`."
+    DDP_BROADCAST = "torch", "ddp._distributed_broadcast_coalesced", "Makes the broadcast of buffers interruptible."
+
+    # One bound metric, in `_metrics/binding.py`.
+    METRIC_SYNC = "torchmetrics", "metric.sync", "`dist_sync_fn` runs once for each tensor, so uneven states hang."
+    METRIC_FORWARD = "torchmetrics", "metric.forward", "Keeps a wrapper's value for one batch local."
+    COLLECTION_COMPUTE = "torchmetrics", "collection.compute", "Fetches the states of all its metrics in one call."
+
+    def __init__(self, library: str, path: str, reason: str) -> None:
+        self.library, self.path, self.reason = library, path, reason
+        self.root, *self._steps, self.attribute = path.split(".")
+
+    def target(self, root: Any) -> Any:
+        """The object whose attribute is replaced."""
+        target = look_up(self.library, root, *self._steps)
+        # `hasattr` would run a property.
+        if not hasattr(type(target), self.attribute):
+            look_up(self.library, target, self.attribute)
+        return target
+
+    def install(self, root: Any, replacement: Any) -> None:
+        setattr(self.target(root), self.attribute, replacement)
+
+    @contextlib.contextmanager
+    def installed(self, root: Any, replacement: Any) -> Iterator[None]:
+        target = self.target(root)
+        original = vars(target).get(self.attribute)
+        setattr(target, self.attribute, replacement)
+        try:
+            yield
+        finally:
+            if original is None:
+                delattr(target, self.attribute)
+            else:
+                setattr(target, self.attribute, original)
+
+
+def look_up(library: str, root: Any, *names: str) -> Any:
+    """Follow private attributes of another library. Raises `RuntimeError` if this version of it lacks one."""
+    for name in names:
+        if not hasattr(root, name):
+            owner = root.__name__ if isinstance(root, type | ModuleType) else type(root).__name__
+            raise unsupported(library, f"{owner}.{name}")
+        root = getattr(root, name)
+    return root
+
+
+def unsupported(library: str, missing: str) -> RuntimeError:
+    version = getattr(sys.modules.get(library), "__version__", "")
+    return RuntimeError(
+        f"fabric_pg cannot attach to {library} {version}, which has no `{missing}`. "
+        f"Upgrade fabric-pg, or install a version of {library} that it supports."
+    )

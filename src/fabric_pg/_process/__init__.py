@@ -1,0 +1,1 @@
+"""Process-wide state: the clock, threads, signals, exit hooks, environment variables and resource limits."""

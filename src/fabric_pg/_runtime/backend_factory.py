@@ -1,0 +1,97 @@
+"""Builds the native backends of a generation's groups."""
+
+import threading
+
+import torch.distributed as dist
+from torch.distributed import PrefixStore, ProcessGroup, Store
+
+from fabric_pg._c10d.backends import (
+    Backend,
+    GlooDevice,
+    new_gloo_backend,
+    new_nccl_backend,
+    new_process_group,
+    set_gloo_timeout,
+)
+from fabric_pg._c10d.groups import GroupName, OwnedGroup
+from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
+from fabric_pg._c10d.stores import own_connection
+from fabric_pg._comm.members import Members
+from fabric_pg._network.gloo_network import GlooNetwork
+from fabric_pg._network.probe import CONNECT_SECONDS
+from fabric_pg._runtime.world import WorldSpec
+from fabric_pg._transports.gloo.transport import GlooTransport
+from fabric_pg._transports.local import MissingTransport
+from fabric_pg._transports.protocol import Transport
+
+
+class BackendFactory:
+    """Shares Gloo's devices and store connections among them. Building blocks until all members have arrived."""
+
+    def __init__(self, spec: WorldSpec, prefix: str, network: GlooNetwork, is_checked: bool) -> None:
+        self._rank, self._store = spec.rank, spec.store
+        self._uses_torchs_tables = spec.default_group != "none" or spec.is_attached
+        self._prefix = prefix
+        self._network = network
+        self._is_checked = is_checked
+        self._devices: list[GlooDevice] = []
+        self._idle_stores: list[Store] = []
+        self._lock = threading.Lock()
+
+    def release(self) -> None:
+        """Drop the sockets that all groups have shared."""
+        self._devices.clear()
+        self._idle_stores.clear()
+        self._store = None
+
+    def new_group(self, members: Members, key: str, backend: str, timeout: float) -> OwnedGroup:
+        """Its process group is built on first use."""
+        name = GroupName(key, is_shared=self._uses_torchs_tables)
+
+        def build() -> tuple[ProcessGroup, Store]:
+            store = self._prefixed(self._store if members.size > 1 else None, f"{key}/public")
+            if backend == "nccl":
+                with nccl_watchdog_disabled():
+                    native = new_nccl_backend(store, members.index, members.ranks, name.text, timeout)
+            else:
+                native = self._new_gloo(members, f"{key}/public", timeout)
+            return new_process_group(store, native, name.text, members.name), store
+
+        return OwnedGroup(build, members.ranks, name, self._uses_torchs_tables)
+
+    def new_transport(self, members: Members, key: str, timeout: float) -> Transport:
+        if (binding := self._network.binding) is None:
+            return MissingTransport()
+        backend = self._new_gloo(members, f"{key}/calls", timeout)
+        return GlooTransport(binding.transport, backend, self._is_checked, binding.is_lazy)
+
+    def keys_of(self, key: str, members: Members) -> list[str]:
+        """Where Gloo has published this member's addresses. A lazy backend may still have to read them."""
+        binding = self._network.binding
+        devices = range(0 if binding is None or binding.is_lazy else len(binding.endpoints))
+        return [f"{key}/{backend}/{device}/{members.index}" for backend in ("calls", "public") for device in devices]
+
+    def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
+        if (binding := self._network.binding) is None:
+            raise RuntimeError(self._network.why_missing)
+        binding.require_resources(self._rank, members.size)
+        with self._lock:
+            devices = self._devices or binding.open_devices()
+            # A lazy device shuts down with the first of its backends that ends.
+            self._devices = [] if binding.is_lazy else devices
+            # Gloo blocks its store's connection while it connects, so threads that open groups need one each.
+            store = self._idle_stores.pop() if self._idle_stores and members.size > 1 else None
+        if store is None and members.size > 1:
+            assert self._store is not None
+            store = own_connection(self._store)
+        seconds = max(timeout, CONNECT_SECONDS)
+        backend = new_gloo_backend(self._prefixed(store, key), members.index, members.size, devices, seconds)
+        if binding.is_lazy:
+            self._network.abort_handles.add(key.partition("/")[0], backend)
+        set_gloo_timeout(backend, timeout)
+        if store is not None:
+            self._idle_stores.append(store)
+        return backend
+
+    def _prefixed(self, store: Store | None, key: str) -> Store:
+        return dist.HashStore() if store is None else PrefixStore(f"{self._prefix}/{key}", store)

@@ -1,0 +1,216 @@
+"""From a failed generation to the next open one."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+
+from fabric_pg._c10d.abort import abort_group, abort_in_parallel
+from fabric_pg._c10d.backends import timeout_of
+from fabric_pg._c10d.groups import ABORTED
+from fabric_pg._c10d.tables import forget_all_groups, registered_groups
+from fabric_pg._control.heartbeat import longest_harmless_pause
+from fabric_pg._control.plane import SLICE
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._elastic.election import Election, Rules, StopRequested
+from fabric_pg._elastic.membership import Membership
+from fabric_pg._elastic.recovery_clock import RecoveryClock
+from fabric_pg._elastic.standby_store import connect_to_store
+from fabric_pg._errors import CollectiveError
+from fabric_pg._network.ports import Address, reserve
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.logs import log
+from fabric_pg._process.threads import Task
+from fabric_pg._runtime import mesh
+from fabric_pg._runtime.generation import Generation
+from fabric_pg._runtime.reopening import Recipe, recipes_of, reopen
+from fabric_pg._runtime.run_end import RUN_COUNTER
+from fabric_pg._runtime.runtime import Runtime
+from fabric_pg._runtime.world import WorldSpec
+
+# Elections in one recovery. One more fault can spoil each.
+_MOST_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What `recover` returns.
+
+    Attributes:
+        generation: How often the job's groups have been rebuilt.
+        lost: The former global ranks that are no longer in the job.
+        rank: This rank's new global rank.
+        world_size: The number of ranks that are left.
+        cause: The first failure of the generation before.
+    """
+
+    generation: int
+    lost: tuple[int, ...]
+    rank: int
+    world_size: int
+    cause: CollectiveError
+
+
+def recover(
+    runtime: Runtime, min_ranks: int, timeout: float, kept_groups: Collection[str] | None = None, may_stop: bool = False
+) -> Recovery | None:
+    """`kept_groups` limits the groups that are opened again. With `may_stop`, a requested stop gives None."""
+    with runtime.recovering(timeout, kept_groups) as membership:
+        procedure = _Procedure(runtime, membership, timeout)
+        rules = Rules(
+            min_ranks,
+            timeout,
+            min(timeout, runtime.settings.heartbeat_timeout or math.inf),
+            procedure.generation.spec.launch_timeout,
+            lambda: may_stop and (runtime.is_stop_requested or runtime.has_got_sigterm),
+            functools.partial(mesh.solve, runtime.settings.mesh),
+        )
+        with contextlib.closing(procedure), contextlib.suppress(StopRequested):
+            return procedure.run(sys.exc_info()[1], rules, kept_groups)
+    return None
+
+
+class _Procedure:
+    """One recovery: end the failed generation, hold an election, and open the next, until one opens."""
+
+    def __init__(self, runtime: Runtime, membership: Membership, timeout: float) -> None:
+        self._runtime = runtime
+        self._membership = membership
+        self._timeout = timeout
+        self._timer = RecoveryClock(longest_harmless_pause(runtime.settings.heartbeat_timeout))
+        self._standby = contextlib.ExitStack()
+
+    @property
+    def generation(self) -> Generation:
+        assert self._runtime.generation is not None
+        return self._runtime.generation
+
+    def run(self, error: BaseException | None, rules: Rules, kept_groups: Collection[str] | None) -> Recovery:
+        """`error` is the exception being handled."""
+        membership, former = self._membership, self.generation.spec.member_ids
+        with self.generation.supervisor.keeping_stop_signals():
+            # The generation that ends releases the port, and any program's next connection could be given it.
+            self._hold_port()
+            cause = self._end_generation(error)
+            self._hold_port()
+            self._require_working_device()
+            election = Election(membership, self._timer, rules)
+            self._standby.callback(election.close)
+            self._open_next(election, rules, cause, recipes_of(self._runtime.groups, former, kept_groups))
+            # The leader's standby store stays for as long as a lost rank may wake up and ask.
+            lost = membership.former_members
+            if self.generation.spec.rank > 0 or not lost.difference(membership.processes.exited(lost)):
+                election.close()
+            self.generation.keep_until_closed(self._standby.pop_all().close)
+        RUN_COUNTER.reset(0)
+        spec, ranks = self.generation.spec, tuple(rank for rank, id_ in enumerate(former) if id_ in lost)
+        return Recovery(membership.generation, ranks, spec.rank, spec.size, cause.error())
+
+    def close(self) -> None:
+        self._standby.close()
+        self._timer.stop()
+
+    def _hold_port(self) -> None:
+        """It is in use while the last recovery's leader listens there. A rank that does not lead can do without."""
+        with contextlib.suppress(OSError):
+            self._standby.enter_context(reserve(self._membership.known[self._membership.own_id].address))
+
+    def _end_generation(self, error: BaseException | None) -> Cause:
+        generation, failure = self.generation, self.generation.control.failure
+        if error is not None:
+            generation.fail_because_of(error)
+        generation.run_end.abandon_late_ranks()
+        if failure.cause is None:
+            generation.control.abort("it has called `recover()`")
+        assert failure.cause is not None
+        failure.mark_delivered()
+        self._runtime.end_generation()
+        generation.supervisor.end_grace_period()
+        is_suspected = failure.cause.is_loss and generation.spec.rank in failure.cause.ranks
+        if is_suspected or generation.supervisor.may_have_been_missed:
+            self._timer.doubt_from(-math.inf)
+        # What was seen at the failure holds however late this rank is now.
+        if self._timer.can_confirm_deaths:
+            self._membership.note_deaths(generation.spec.member_ids[rank] for rank in generation.exited_at_failure)
+        self._timer.doubt_from(failure.time + self._timeout)
+        return failure.cause
+
+    def _open_next(self, election: Election, rules: Rules, cause: Cause, recipes: list[Recipe]) -> None:
+        membership, ids = self._membership, self.generation.spec.member_ids
+        for _ in range(_MOST_ROUNDS):
+            place = election.hold(ids[rank] for rank in cause.ranks if cause.is_loss)
+            store = self._connect(place, rules.patience) if isinstance(place, Address) else place
+            ids = membership.members
+            if store is None:
+                cause = Cause(Reason.LEADER_LOST, (0,))
+                continue
+            try:
+                return self._open_on(store, recipes)
+            except CollectiveError:
+                cause = self._end_generation(None)
+            if cause.is_final:
+                break
+            log.info("Generation %d did not open: %s", membership.generation, cause.message)
+        raise cause.error()
+
+    def _connect(self, address: Address, seconds: float) -> Store | None:
+        task, deadline = Task("connect", lambda: connect_to_store(address)), Deadline(seconds)
+        while not task.poll(SLICE):
+            # If the host dies under it, torch's client keeps trying.
+            if not deadline.remaining or self._membership.processes.exited(self._membership.members[:1]):
+                return None
+        return None if task.error is not None else task.result()
+
+    def _open_on(self, store: Store, recipes: list[Recipe]) -> None:
+        self._runtime.open(self._next_spec(store))
+        self._membership.confirm()
+        try:
+            reopen(self.generation, self._runtime.groups, recipes, self._membership)
+        except BaseException as error:
+            self._runtime.close(error)
+            raise
+
+    def _next_spec(self, store: Store) -> WorldSpec:
+        last, membership = self.generation, self._membership
+        arguments, retired = dict(last.spec.init_arguments), list(last.process_groups.former)
+        if last.spec.default_group == "borrowed":
+            if (default := dist.group.WORLD) is not None:
+                arguments |= {"backend": str(dist.get_backend()), "seconds": timeout_of(default)}
+            retired += self._abort_torchs_groups()
+        self._runtime.retire(retired)
+        # With that, NCCL would connect at once, and could not be interrupted.
+        arguments.pop("device_id", None)
+        return replace(
+            last.spec,
+            rank=membership.members.index(membership.own_id),
+            size=len(membership.members),
+            store=store,
+            init_arguments=arguments,
+            heritage=last.bequeath(membership, lacks_default_group=last.spec.default_group != "none"),
+        )
+
+    def _abort_torchs_groups(self) -> list[ProcessGroup]:
+        """Also empties torch's tables. Returns the groups that were in them."""
+        registered = registered_groups()
+        alive = [group for group in registered if group not in ABORTED]
+        deadline = Deadline(self._runtime.settings.teardown_timeout)
+        abort_in_parallel([functools.partial(abort_group, group) for group in alive], deadline)
+        ABORTED.update(dict.fromkeys(alive, "the job has recovered"))
+        forget_all_groups()
+        return registered
+
+    def _require_working_device(self) -> None:
+        """Otherwise this rank would spoil every generation that it joins."""
+        if self.generation.spec.device_type != "cuda" or not torch.cuda.is_initialized():
+            return
+        task = Task("probe", functools.partial(torch.cuda.synchronize, torch.cuda.current_device()))
+        if not task.poll(self._runtime.settings.teardown_timeout) or task.error is not None:
+            problem = task.error or "it is still busy, `teardown_timeout` after the abort"
+            raise RuntimeError(f"Rank {self._runtime.rank} cannot continue with its GPU: {problem}")

@@ -1,0 +1,137 @@
+"""The first steps of a generation: the ranks meet, compare their arguments, and choose their addresses."""
+
+import math
+import secrets
+import socket
+
+from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.store import ControlStore, count_jobs
+from fabric_pg._control.tracker import WORLD, PendingOp
+from fabric_pg._control.waiting import FailOnError, meet, require_equal, tracking
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._elastic.membership import Member, Membership
+from fabric_pg._network.negotiation import Negotiation
+from fabric_pg._network.offers import Binding
+from fabric_pg._network.ports import Address, reserve
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.processes import ProcessId, ProcessTable
+from fabric_pg._runtime.settings import Settings
+from fabric_pg._runtime.supervisor import Supervisor
+from fabric_pg._runtime.world import WorldSpec
+
+# Connecting to the store once more can wait for DNS, which gives up after 5 s.
+_ARRIVAL_SECONDS = 10.0
+
+
+class Rendezvous:
+    """One rank's part. Every rank calls `meet`, and in a job's first generation then `choose_network`."""
+
+    def __init__(self, control: ControlPlane, settings: Settings, supervisor: Supervisor) -> None:
+        self._control = control
+        self._settings = settings
+        self._supervisor = supervisor
+        self._has_met = False
+        self._standby_port: socket.socket | None = None
+        self._token = ""
+        # Of the job's keys in its store.
+        self.prefix = "alone"
+        self.negotiation: Negotiation | None = None
+        self.standby_addresses: dict[int, Address] = {}
+
+    def meet(self, spec: WorldSpec) -> None:
+        """A second call does nothing."""
+        if self._has_met:
+            return
+        control, supervisor, self._has_met = self._control, self._supervisor, True
+        is_first = spec.heritage is None
+        if spec.heritage is not None:
+            # The ranks know each other already, so their heartbeats can watch over the meeting itself.
+            control.set_processes(spec.heritage.processes)
+            supervisor.start(spec)
+            supervisor.watch_peers()
+        self._reach_store(spec.launch_timeout)
+        timeout = spec.timeout if is_first and spec.default_group != "borrowed" else spec.launch_timeout
+        op = PendingOp.on_world("launch", "setup", spec.size, timeout)
+        with tracking(control, op):
+            if is_first:
+                supervisor.start(spec)
+            absentees = _Absentees(control, spec, op, self._settings.heartbeat_timeout)
+            own = [ProcessId.of_this_process(), self._settings.shared_part(), f"{spec.size} ranks"]
+            values = meet(control, op, own, absentees.check if is_first else None)
+        control.set_processes(ProcessTable(control.rank, {rank: ProcessId(*row[0]) for rank, row in values.items()}))
+        require_equal(control, Reason.WORLD_SIZES_DIFFER, {rank: row[2] for rank, row in values.items()}, op)
+        require_equal(control, Reason.SETTINGS_DIFFER, {rank: row[1] for rank, row in values.items()}, op)
+        if is_first:
+            supervisor.watch_peers()
+            self.negotiation = Negotiation(
+                control, self._settings.network, spec.store, self.prefix, spec.launch_timeout
+            )
+            with FailOnError(control, op):
+                control.locate_launcher(self.negotiation.probe_routes(spec.main_address))
+
+    def choose_network(self, needs_gloo: bool) -> Binding | Cause:
+        """Unless it `needs_gloo`, a job continues without, and this returns why."""
+        # It holds the store, which must close with the job.
+        negotiation, self.negotiation = self.negotiation, None
+        assert negotiation is not None
+        choice = negotiation.require_binding() if needs_gloo else negotiation.find_binding()
+        address = Address("127.0.0.1", 0)
+        if self._control.size > 1:
+            host = (choice.endpoints[0].address if isinstance(choice, Binding) else "") or negotiation.own_route()
+            self._standby_port = reserve(Address(host, 0))
+            address = Address(host, self._standby_port.getsockname()[1])
+        values = negotiation.exchange([*address, secrets.token_hex(16)])
+        self.standby_addresses, self._token = {rank: Address(*row[:2]) for rank, row in values.items()}, values[0][2]
+        return choice
+
+    def membership(self) -> Membership:
+        """For the first recovery."""
+        ids = self._control.processes.ids
+        founders = {rank: Member(ids[rank], address) for rank, address in self.standby_addresses.items()}
+        return Membership(self._control.rank, founders, self._token)
+
+    def close(self) -> None:
+        self.negotiation = None
+        if self._standby_port is not None:
+            self._standby_port.close()
+
+    def _reach_store(self, seconds: float) -> None:
+        if self._control.worker is None:
+            return
+        try:
+            self.prefix = self._control.request(lambda store: store.prefix, Deadline(seconds))
+        except TimeoutError as silence:
+            self._control.lose_store(str(silence))
+            self._control.raise_if_failed()
+            raise
+
+
+class _Absentees:
+    """Tells the ranks that will never reach the first meeting from those that are only late."""
+
+    def __init__(self, control: ControlPlane, spec: WorldSpec, op: PendingOp, heartbeat_timeout: float | None) -> None:
+        self._control = control
+        self._spec = spec
+        self._op = op
+        self._patience = max(heartbeat_timeout or math.inf, _ARRIVAL_SECONDS)
+        self._checked_at = -math.inf
+        self._suspects: set[int] = set()
+
+    def check(self) -> None:
+        control, op, former = self._control, self._op, self._spec.former_processes
+        if former is not None and (exited := former.exited(op.peers)):
+            cause = Cause(Reason.EXITED_BETWEEN_RUNS, tuple(exited), {}, WORLD, "setup")
+            control.fail_and_raise(cause.with_processes(former))
+        if control.rank != 0 or op.waited < self._checked_at + self._patience or self._patience == math.inf:
+            return
+        # A rank that has reached the store comes to the meeting at once.
+        earlier, self._suspects, self._checked_at = self._suspects, control.request(self._find_suspects), op.waited
+        if lost := tuple(sorted(earlier & self._suspects)):
+            control.fail_and_raise(Cause(Reason.LOST_AT_LAUNCH, lost, {"seconds": self._patience}, WORLD, "setup"))
+
+    def _find_suspects(self, client: ControlStore) -> set[int]:
+        store, missing = self._spec.store, set(self._op.peers) - client.arrivals(self._op.key)
+        assert store is not None
+        own = count_jobs(store, 0)
+        return {rank for rank in missing if self._spec.all_have_connected or count_jobs(store, rank) >= own}

@@ -1,0 +1,378 @@
+"""The state machine of one collective. It is all that Lightning's hooks see of the job."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+from fabric_pg._c10d.backends import backend_name
+from fabric_pg._control.stop_agreement import StopAgreement
+from fabric_pg._control.tracker import WORLD
+from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._elastic.membership import Membership
+from fabric_pg._errors import GroupClosedError
+from fabric_pg._foreign.ddp import wrap_process_group
+from fabric_pg._ops import in_place
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.exit import is_failure
+from fabric_pg._process.threads import Task
+from fabric_pg._runtime.generation import Generation, OpeningStage
+from fabric_pg._runtime.group_table import GroupTable
+from fabric_pg._runtime.settings import Settings
+from fabric_pg._runtime.states import TRANSITIONS, State
+from fabric_pg._runtime.world import WorldSpec, on_default_group, on_one_device
+
+T = TypeVar("T")
+
+_FOREVER = 1e9
+
+
+class Lease:
+    """Held by every object through which the program can reach a runtime. The job's own threads hold none."""
+
+
+class Runtime:
+    """Opens, closes and recovers the generations of one collective, one after the other."""
+
+    def __init__(self, settings: Settings, uid: str = "", origin: str | None = None) -> None:
+        """A runtime with an `origin` belongs to a copy of the collective with that `uid`, until it is used itself."""
+        self.settings, self.uid, self.origin = settings, uid, origin
+        self.groups = GroupTable(settings.declared_names, self.why_not_open)
+        # The current one, or the last.
+        self.generation: Generation | None = None
+        # From a job's first recovery on.
+        self.membership: Membership | None = None
+        # The group on which the collective's own operations run.
+        self.own_group = WORLD
+        # Whether it is in the `plugins` of a Fabric or Trainer, and their device if they have only one.
+        self.is_attached = False
+        self.sole_device: torch.device | None = None
+        self.is_stop_requested = False
+        self.has_got_sigterm = False
+        self._state = State.NEW
+        self._recovery_timeouts: list[float] = []
+        self._subscribers: weakref.WeakKeyDictionary[Any, Callable[[Runtime, Any], None]] = weakref.WeakKeyDictionary()
+        self._retired: list[ProcessGroup] = []
+        self._lease: Callable[[], Lease | None] = lambda: None
+        self.opening_lock = threading.RLock()
+
+    # The state machine.
+
+    @property
+    def state(self) -> State:
+        """A failure can come on any thread, and is recorded once, in the generation. So FAILED is read from there."""
+        state = self._state
+        return State.FAILED if State.FAILED in TRANSITIONS[state] and self.failure is not None else state
+
+    def _enter(self, state: State) -> None:
+        """It does nothing if a failure or another thread's teardown has made the transition impossible."""
+        if state in TRANSITIONS[self.state]:
+            self._state = state
+
+    def open(self, spec: WorldSpec, until: OpeningStage = OpeningStage.GROUPS) -> None:
+        """The one way to open a job. Every rank calls it. A later call resumes where `until` has stopped this one."""
+        with self.opening_lock:
+            is_first = self._state is State.NEW
+            if not self.is_open:
+                self._start_generation(spec)
+            elif until is OpeningStage.GROUPS:
+                self.current.attach_to(spec)
+            try:
+                if self._state is State.OPENING:
+                    self.current.advance(until)
+            except BaseException as error:
+                self.close(error)
+                if is_first and self.groups.is_new:
+                    self._enter(State.NEW)
+                    self.generation = None
+                raise
+            if until is OpeningStage.GROUPS:
+                self.origin = None
+                self._enter(State.RUNNING)
+
+    def open_on(self, device: torch.device, is_alone: bool) -> None:
+        """For a collective in `plugins`: on torch's default group, or alone without one."""
+        describe = on_one_device if is_alone else on_default_group
+        self.open(describe(self.settings.backend, self.settings.timeout, device))
+
+    def open_on_demand(self) -> None:
+        """At the first use of a collective that has no peers to wait for, or that borrows the default group."""
+        if self._state is not State.NEW:
+            return
+        with self.opening_lock:
+            if self._state is State.NEW and self.sole_device is not None:
+                self.open_on(self.sole_device, is_alone=True)
+            elif self.would_borrow:
+                self.open(on_default_group(self.settings.backend, self.settings.timeout))
+
+    def close(self, error: BaseException | None = None, is_done: bool = False, is_exiting: bool = False) -> None:
+        """In order, or by abort if the job has failed or `error` fails it. `is_done` says that the program ends."""
+        if self.generation is None or not self.generation.control.is_own_process:
+            return
+        was_open = self.is_open
+        self._enter(State.CLOSED)
+        try:
+            self.generation.close(error, is_done, is_exiting)
+        finally:
+            # A recovery must not lose the request.
+            self.is_stop_requested &= self.failure is not None or not was_open
+
+    def abort(self, reason: str) -> None:
+        if self.generation is None:
+            raise self.why_not_open()
+        control = self.generation.control
+        control.abort(reason)
+        control.failure.mark_delivered()
+        control.failure.await_abort(Deadline(self.settings.teardown_timeout))
+
+    def report(self, error: BaseException | None, close: bool = False, is_done: bool = False) -> None:
+        """Tell the job how a block of the program has ended. Raises the job's failure if `error` is its symptom."""
+        if not self.is_open:
+            return
+        try:
+            if error is not None and is_failure(error) and (failure := self.current.fail_because_of(error)):
+                raise failure from error
+        finally:
+            if close:
+                self.close(is_done=is_done)
+
+    @contextlib.contextmanager
+    def recovering(self, timeout: float, kept_groups: Collection[str] | None) -> Iterator[Membership]:
+        """The frame of `recovery.recover`, inside which it calls `end_generation` and `open`."""
+        if self.generation is not None:
+            self.generation.control.require_own_process()
+        if not self.can_recover:
+            raise self.why_not_open()
+        with self.opening_lock, self.expecting_recovery(timeout):
+            self.membership, own_group = self.membership or self.current.rendezvous.membership(), self.own_group
+            try:
+                yield self.membership
+            finally:
+                # Even after a failure: calls that were meant for some of the ranks must never go to all.
+                self.own_group = own_group if kept_groups is None or own_group in kept_groups else WORLD
+                if self._state is State.RECOVERING:
+                    self._enter(State.CLOSED)
+        for subscriber, notify in list(self._subscribers.items()) if self.is_open else ():
+            notify(self, subscriber)
+
+    def end_generation(self) -> None:
+        self._enter(State.RECOVERING)
+        self.current.close()
+
+    def _start_generation(self, spec: WorldSpec) -> None:
+        last, settings = self.generation, self.settings
+        if spec.heritage is None:
+            self.is_stop_requested &= last is None
+            if self.membership and last and last.has_recovered_default_group and spec.default_group == "borrowed":
+                spec = replace(spec, heritage=last.bequeath(self.membership, lacks_default_group=False))
+            else:
+                self.membership = None
+        if self.membership is not None:
+            settings = settings.renumbered(self.membership.ranks_of)
+        on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
+        spec = spec.for_this_attempt(settings.warn_after)
+        self.generation = Generation(spec, settings, self.groups, self.request_stop, on_exit)
+        self.own_group = WORLD
+        self._enter(State.OPENING)
+
+    # What it is now.
+
+    @property
+    def current(self) -> Generation:
+        assert self.generation is not None
+        return self.generation
+
+    @property
+    def failure(self) -> Cause | None:
+        return None if self.generation is None else self.generation.control.failure.cause
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is OPENING, RUNNING or FAILED, and this is no forked child."""
+        return self._state in (State.OPENING, State.RUNNING) and self.current.control.is_own_process
+
+    @property
+    def is_open_or_failed(self) -> bool:
+        return self.is_open or self.failure is not None
+
+    @property
+    def can_recover(self) -> bool:
+        """Not before the ranks have met, nor after an orderly end."""
+        return self.is_open_or_failed and bool(self.membership or self.current.rendezvous.standby_addresses)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.generation is None else self.generation.control.rank
+
+    @property
+    def size(self) -> int:
+        return 1 if self.generation is None else self.generation.control.size
+
+    @property
+    def is_first_on_host(self) -> bool:
+        return self.current.control.processes.on_this_host()[0] == self.rank
+
+    @property
+    def is_in_forked_child(self) -> bool:
+        return self.generation is not None and not self.generation.control.is_own_process
+
+    @property
+    def has_recovered(self) -> bool:
+        return self.generation is not None and self.generation.number > 0
+
+    @property
+    def has_failed_anywhere(self) -> bool:
+        """Also true on the store's host if the job has failed after this rank closed it in order."""
+        return self.generation is not None and bool(self.failure or self.generation.control.failure.late_cause)
+
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether the last run has ended with an exception that did not fail the job."""
+        return self.generation is not None and self.generation.run_end.is_unwinding
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether the program has had an exception that ends its run."""
+        return self.is_unwinding or (self.generation is not None and self.generation.control.failure.is_delivered)
+
+    @property
+    def would_borrow(self) -> bool:
+        """Like Lightning's class, a collective that was never set up works on an existing default group."""
+        return self._state is State.NEW and self.origin is None and not self.is_attached and dist.is_initialized()
+
+    def why_not_open(self) -> Exception:
+        if self.failure is not None:
+            return self.failure.error()
+        if self._state is State.CLOSED:
+            return GroupClosedError(
+                "The collective was torn down, and its groups are closed. That happens on `teardown()` and when "
+                "the launched function ends. Make the call earlier, or launch or `setup()` again."
+            )
+        if self.origin is not None:
+            return RuntimeError(
+                "This is a copy or an unpickled handle. Its own collective is not open in this process, and "
+                "there is no single open one to take its place. Launch first, or get the group from the "
+                "running collective."
+            )
+        return RuntimeError(
+            "The collective is not open yet. Pass it in `plugins=[...]` and call `fabric.launch()`, use it in "
+            "the hooks of a running Trainer, or call its `setup()`. With `ddp_spawn` and `ddp_fork` it is "
+            "open in the workers only."
+        )
+
+    # What Lightning's hooks ask of the current generation. Before the first, there is nothing to do.
+
+    def guard(self, name: str, call: Callable[[], T], is_harmless: bool = False, on_thread: bool = False) -> T:
+        """Make a foreign call raise the job's failure. A harmless one writes nothing that a checkpoint holds."""
+        generation = self.generation
+        if generation is None or (self.size == 1 and not self.is_open):
+            return call()
+        if is_harmless:
+            call = functools.partial(generation.fence.run_harmless, call)
+        if on_thread:
+            call = functools.partial(generation.foreign.run_on_thread, call)
+        return generation.foreign.guard(name, call)
+
+    def watch_gradients(self, ddp: DistributedDataParallel) -> None:
+        """Every member of its process group calls this."""
+        if hasattr(ddp, "reducer") and backend_name(ddp.process_group) == "gloo":
+            can_share = ddp.device_type == "cpu" and self.is_open
+            shm = self.groups.factory.open_for_ddp(ddp.process_group) if can_share else None
+            wrap_process_group(ddp, lambda: self.current.foreign if self.is_open_or_failed else None, shm)
+
+    def fence(self) -> None:
+        """Return once the queued NCCL calls are known to be right, or raise the job's failure."""
+        if self.size > 1 and self.is_open_or_failed:
+            with self.current.control.failure.delivering():
+                self.current.fence.wait()
+
+    @property
+    def is_model_in_doubt(self) -> bool:
+        """Whether the job has failed, and an aborted NCCL call may have written to the model."""
+        return self.failure is not None and self.current.fence.is_in_doubt
+
+    def raise_if_left_out(self) -> None:
+        """A rank without which the others may have recovered must not overwrite their checkpoints."""
+        generation, timeout = self.generation, self.recovery_timeout
+        if generation is not None and timeout is not None and generation.supervisor.may_be_left_out(timeout):
+            generation.control.raise_if_failed()
+
+    @property
+    def can_wait_for_all(self) -> bool:
+        return self.is_open_or_failed and self.current.has_gloo
+
+    def wait_for_all(self, op: str) -> None:
+        """A barrier of the world that is meant to be long, and so neither warns nor times out."""
+        self.groups.get(WORLD).run(lambda: in_place.named_barrier(op, is_quiet=True), _FOREVER)
+
+    def barrier_before_step(self) -> None:
+        if self.generation is not None:
+            self.generation.barrier_before_step()
+
+    def begin_stop_agreement(self) -> StopAgreement | None:
+        """Every rank calls this at the start of a fit. None if there is nobody to agree with."""
+        if not self.is_open or self.size == 1:
+            return None
+        self.current.stop_agreement.begin_run(self.current.patience)
+        return self.current.stop_agreement
+
+    def install_stop_signals(self) -> None:
+        """Puts the handlers for `stop_signals` ahead of those that are installed now."""
+        if self.generation is not None:
+            self.generation.supervisor.install_stop_signals()
+
+    # What its users tell it.
+
+    def attach(self, sole_device: torch.device | None) -> None:
+        self.is_attached, self.sole_device, self.origin = True, sole_device, None
+
+    def use_group(self, name: str) -> None:
+        self.own_group = name
+
+    def request_stop(self) -> None:
+        self.is_stop_requested = True
+
+    def note_sigterm(self) -> None:
+        self.has_got_sigterm = True
+
+    def subscribe(self, subscriber: T, after_recovery: Callable[["Runtime", T], None]) -> None:
+        """`subscriber` is held weakly."""
+        self._subscribers[subscriber] = after_recovery
+
+    @contextlib.contextmanager
+    def expecting_recovery(self, timeout: float) -> Iterator[None]:
+        """For a block in which a failure does not mean that the job ends."""
+        self._recovery_timeouts.append(timeout)
+        try:
+            yield
+        finally:
+            self._recovery_timeouts.remove(timeout)
+
+    @property
+    def recovery_timeout(self) -> float | None:
+        """None unless a recovery is expected."""
+        return min(self._recovery_timeouts, default=None)
+
+    def retire(self, groups: list[ProcessGroup]) -> None:
+        """Keep aborted groups until the next call. Dropping one can block, so that must not be left to the program."""
+        earlier, self._retired = self._retired, groups
+        Task("reaper", earlier.clear)
+
+    def lease(self) -> Lease:
+        if (lease := self._lease()) is None:
+            lease = Lease()
+            self._lease = weakref.ref(lease)
+        return lease
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the program can still reach its collective or a handle, or may hold one of its process groups."""
+        return self._lease() is not None or self.current.process_groups.are_exposed

@@ -1,8 +1,0 @@
-/* Python's `Repeater`: runs the script of an earlier call again, on the tensors of one with the same signature. */
-#pragma once
-
-#include "link.h"
-
-extern PyType_Spec REPEATER_SPEC;
-/* Set by the module. */
-extern PyTypeObject *link_type;

@@ -1,0 +1,187 @@
+"""Collectives on CPU tensors, over a Gloo backend that DDP and raw torch calls never see."""
+
+import functools
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from fabric_pg._c10d.abort import close_sockets
+from fabric_pg._c10d.backends import REDUCE_OPS, Backend, NativeWork, options
+from fabric_pg._transports.check import raise_disagreement
+from fabric_pg._transports.gloo.envelopes import Envelopes, Verdict
+from fabric_pg._transports.gloo.p2p import PointToPoint
+from fabric_pg._transports.gloo.tree import Tree
+from fabric_pg._transports.gloo.work import NativeTransfer, native_timeout
+from fabric_pg._transports.pieces import FOLDS, as_bytes, deliver
+from fabric_pg._transports.protocol import (
+    BrokenConnectionError,
+    Call,
+    Capabilities,
+    MultiStepTransfer,
+    Request,
+    Steps,
+    Transfer,
+)
+
+# Up to here Gloo's ring spends its time on its many steps. Beyond, it wins by needing no copy of the data.
+_TWO_STEP_BYTES = 4 << 20
+_TWO_STEP_MEMBERS = 16
+# From here, for each member, a gather is better done without the copy of all pieces that Gloo's own makes.
+_BROADCAST_BYTES = 1 << 20
+
+
+class GlooTransport:
+    """Runs a group's requests on a Gloo backend."""
+
+    capabilities = Capabilities()
+
+    def __init__(self, name: str, backend: Backend, is_checked: bool, is_lazy: bool = False) -> None:
+        """If `is_lazy`, it blocks until all members have arrived."""
+        self.name = name
+        self._is_checked = is_checked
+        self._is_lazy = is_lazy
+        # No local variable or closure may hold the backend: a kept traceback would keep its threads alive.
+        self._backend: Backend | None = backend
+        self._rank: int = backend.rank()
+        self._size: int = backend.size()
+        self._envelopes = Envelopes(self._rank, self._size)
+        self._p2p = PointToPoint(self._rank, self._native, is_lazy)
+        self._tree = Tree(self._rank, self._size, self._envelopes.longest, self._native, self._p2p)
+        self._scratch = _empty(0)
+        self._aborted = False
+        self._under_way: list[NativeTransfer] = []
+        if is_lazy:
+            # The tree's messages are posted on the caller's thread, where the first on each edge would block.
+            greeting = self.start(Request("barrier"), Call("barrier", number=0), 0)
+            while not greeting.poll(1):
+                pass
+
+    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
+        timeout = native_timeout(seconds)
+        if request.is_p2p:
+            return self._p2p.start(request, call, timeout)
+        return MultiStepTransfer(self._collective(request, call, timeout))
+
+    def abort(self) -> None:
+        self._aborted = True
+        # A lazy backend is closed by its anchor.
+        if self._backend is not None and not self._is_lazy:
+            close_sockets(self._backend)
+
+    def close(self) -> None:
+        for transfer in self._under_way:
+            transfer.abandon()
+        self._backend = None
+        self._p2p.join()
+        self._tree.close()
+        self._scratch = _empty(0)
+
+    def _track(self, work: NativeWork) -> Transfer:
+        self._under_way = [NativeTransfer(work)]
+        return self._under_way[0]
+
+    def _native(self) -> Backend:
+        if self._backend is None or self._aborted:
+            raise BrokenConnectionError("this rank has closed the group")
+        return self._backend
+
+    def _collective(self, request: Request, call: Call, timeout: timedelta) -> Steps:
+        envelopes, is_checked = self._envelopes, self._is_checked
+        if not is_checked and request.kind in ("all_reduce", "barrier") and request.nbytes <= envelopes.capacity:
+            # Envelopes are faster than Gloo's ring, and in these two calls all members know alike that the data fits.
+            call = Call(request.kind, (f"{request.nbytes} bytes",), number=call.number, source=call.source)
+            is_checked = True
+        if is_checked:
+            answer = functools.partial(envelopes.answer, request)
+            verdict = envelopes.accept(
+                request, (yield from self._tree.request(envelopes.seal(call, request), answer, timeout))
+            )
+            if verdict == Verdict.DELIVERED:
+                return
+            if verdict == Verdict.DISAGREED:
+                yield from raise_disagreement(call, self._size, lambda texts: self._send_each_piece(texts, timeout))
+        if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
+            yield from self._reduce_in_two_steps(request, timeout)
+        elif request.kind == "all_gather" and request.nbytes > _BROADCAST_BYTES * self._size:
+            yield from self._broadcast_each_piece(request, timeout)
+        elif _has_algorithm(request):
+            yield self._track(self._start_algorithm(request, timeout))
+        else:
+            yield from self._send_each_piece(request, timeout)
+
+    def _start_algorithm(self, request: Request, timeout: timedelta) -> NativeWork:
+        buffer = next(iter((request.sends or request.receives).values()))
+        if request.kind == "broadcast":
+            settings = options("Broadcast", rootRank=request.root, timeout=timeout)
+            return self._native().broadcast([buffer], settings)
+        if request.kind == "all_gather":
+            settings = options("Allgather", timeout=timeout)
+            return self._native().allgather([list(request.receives.values())], [buffer], settings)
+        assert request.reduction is not None
+        op = REDUCE_OPS[request.reduction]
+        if request.kind == "all_reduce":
+            return self._native().allreduce([buffer], options("Allreduce", reduceOp=op, timeout=timeout))
+        # Gloo leaves partial results in the buffers of the other members.
+        buffer = buffer if self._rank == request.root else buffer.clone()
+        settings = options("Reduce", reduceOp=op, rootRank=request.root, timeout=timeout)
+        return self._native().reduce([buffer], settings)
+
+    def _reduce_in_two_steps(self, request: Request, timeout: timedelta) -> Steps:
+        """Each member reduces one share of the tensor, and sends the result to all."""
+        total, size = request.receives[0], self._size
+        shares = [(total.numel() + member) // size * total.element_size() for member in range(size)]
+        own = [shares[self._rank]] * size
+        # Fresh memory of this size costs a page fault for every 4 KB.
+        if self._scratch.numel() < sum(own):
+            self._scratch = _empty(sum(own))
+        pieces = self._scratch[: sum(own)]
+        yield self._all_to_all(pieces, as_bytes(total), own, shares, timeout)
+        if own[0]:
+            first, *others = pieces.view(total.dtype).view(size, -1)
+            for piece in others:
+                FOLDS[request.reduction or "sum"](first, piece)
+            for piece in others:
+                piece.copy_(first)
+        yield self._all_to_all(as_bytes(total), pieces, shares, own, timeout)
+
+    def _broadcast_each_piece(self, request: Request, timeout: timedelta) -> Steps:
+        own, target = request.sends[self._rank], request.receives[self._rank]
+        if own.data_ptr() != target.data_ptr():
+            target.copy_(own)
+        self._under_way = [
+            NativeTransfer(self._native().broadcast([piece], options("Broadcast", rootRank=member, timeout=timeout)))
+            for member, piece in request.receives.items()
+            if piece.numel()
+        ]
+        yield from self._under_way
+
+    def _send_each_piece(self, request: Request, timeout: timedelta) -> Steps:
+        given, taken = (
+            [side[member].nbytes if member in side else 0 for member in range(self._size)]
+            for side in (request.sends, request.receives)
+        )
+        pieces = [as_bytes(piece) for piece in request.sends.values()] or [_empty(0)]
+        outgoing = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        incoming = _empty(sum(taken))
+        yield self._all_to_all(incoming, outgoing, taken, given, timeout)
+        deliver(request, dict(enumerate(incoming.split(taken))))
+
+    def _all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, taken: list[int], given: list[int], timeout: timedelta
+    ) -> Transfer:
+        settings = options("AllToAll", timeout=timeout)
+        return self._track(self._native().alltoall_base(incoming, outgoing, taken, given, settings))
+
+
+def _has_algorithm(request: Request) -> bool:
+    """Whether Gloo can do better than send each piece. Its own `reduce_scatter` is a whole `all_reduce`."""
+    if request.kind in ("all_reduce", "reduce"):
+        return not next(iter(request.sends.values())).is_complex()
+    if request.kind == "all_gather":
+        return len({piece.numel() for piece in request.receives.values()}) == 1
+    return request.kind == "broadcast"
+
+
+def _empty(length: int) -> Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")

@@ -1,0 +1,168 @@
+#include "replayer.h"
+
+#include "signature.h"
+
+/* A call that takes longer goes on in Python, where the watchdog sees it. */
+enum { UNSEEN_NANOSECONDS = 5 * 1000 * 1000 };
+
+/* The first fields of a record. */
+enum { SCRIPT, LENGTHS, WRITTEN, RESULT, BYTES };
+
+/* The members of Python's `Replay`, which `run` returns in place of a result. */
+enum { MISS, UNFINISHED, MARKER_COUNT };
+
+PyTypeObject *link_type;
+
+/* Holds nothing that could hold it, and so needs no part in the garbage collection. */
+typedef struct {
+    PyObject_HEAD
+    Link *link;
+    Vocabulary vocabulary;
+    PyObject *records, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
+    unsigned long long calls, bytes;
+    int64_t nanoseconds;
+} Replayer;
+
+static void free_replayer(Replayer *self) {
+    PyObject *held[] = {self->records, self->unfinished, self->blockers, self->numbers, self->entered, self->key,
+                        self->mark_written, self->markers, (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
+    vocabulary_clear(&self->vocabulary);
+    PyObject_Free(self);
+    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_DECREF(held[index]);
+}
+
+static PyObject *new_replayer(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *link, *types, *records, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OO!OOO!", link_type, &link, &PyTuple_Type, &types, &PyDict_Type, &records,
+                          &PyList_Type, &unfinished, &PySet_Type, &blockers, &numbers, &PyDict_Type, &entered, &key,
+                          &mark_written, &PyTuple_Type, &markers))
+        return NULL;
+    if (!PyIter_Check(numbers)) return PyErr_Format(PyExc_TypeError, "`numbers` must be an iterator.");
+    if (PyTuple_Size(markers) != MARKER_COUNT) return PyErr_Format(PyExc_ValueError, "`markers` must be a pair.");
+    Replayer *self = (Replayer *)PyType_GenericAlloc(type, 0);
+    if (self == NULL) return NULL;
+    self->link = (Link *)Py_NewRef(link);
+    self->records = Py_NewRef(records);
+    self->unfinished = Py_NewRef(unfinished);
+    self->blockers = Py_NewRef(blockers);
+    self->numbers = Py_NewRef(numbers);
+    self->entered = Py_NewRef(entered);
+    self->key = Py_NewRef(key);
+    self->mark_written = Py_NewRef(mark_written);
+    self->markers = Py_NewRef(markers);
+    if (!vocabulary_fill(&self->vocabulary, types)) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static size_t size_at(PyObject *tuple, size_t index) {
+    PyObject *item = PyTuple_GetItem(tuple, (Py_ssize_t)index);
+    return item ? PyLong_AsSize_t(item) : 0;
+}
+
+/* What a signature cannot say: that no tensor lies where another is written. */
+static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *written) {
+    const size_t count = signature->count;
+    uintptr_t starts[MOST_BUFFERS], ends[MOST_BUFFERS];
+    for (size_t index = 0; index < count; index++) {
+        starts[index] = (uintptr_t)signature->addresses[index];
+        ends[index] = starts[index] + size_at(lengths, index);
+    }
+    for (Py_ssize_t place = 0; place < PyTuple_Size(written); place++) {
+        const size_t output = size_at(written, (size_t)place);
+        if (output >= count) return false;
+        for (size_t other = 0; other < count; other++)
+            if (other != output && starts[other] < ends[output] && starts[output] < ends[other]) return false;
+    }
+    return !PyErr_Occurred();
+}
+
+static bool mark_written(const Replayer *self, const Signature *signature, PyObject *written) {
+    const Py_ssize_t count = PyTuple_Size(written);
+    if (count == 0) return true;
+    PyObject *outputs = PyTuple_New(count);
+    for (Py_ssize_t place = 0; outputs && place < count; place++)
+        PyTuple_SetItem(outputs, place, Py_NewRef(signature->tensors[size_at(written, (size_t)place)]));
+    PyObject *none = outputs ? PyObject_CallFunctionObjArgs(self->mark_written, outputs, NULL) : NULL;
+    Py_XDECREF(outputs);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+/* Returns NULL without an exception for a call that must be planned. */
+static PyObject *replay(Replayer *self, const Signature *signature, PyObject *record, PyObject *arguments) {
+    if (!PyTuple_Check(record) || PyTuple_Size(record) <= BYTES) return NULL;
+    Link *link = self->link;
+    PyObject *capsule = PyTuple_GetItem(record, SCRIPT), *written = PyTuple_GetItem(record, WRITTEN);
+    PyObject *place = PyTuple_GetItem(record, RESULT);
+    PyObject *result = place == Py_None ? place : PyTuple_GetItem(arguments, PyLong_AsSsize_t(place));
+    const size_t bytes = size_at(record, BYTES);
+    const Prepared *prepared = open_prepared(link, capsule);
+    if (PyErr_Occurred() || prepared->buffer_count > signature->count) return NULL;
+    if (!are_apart(signature, PyTuple_GetItem(record, LENGTHS), written)) return NULL;
+    if (!mark_written(self, signature, written)) return NULL;
+
+    /* torch may have let other threads run up to here. From here to the start, none can. */
+    if (PySet_Size(self->blockers) || !link_is_free(link)) return NULL;
+    PyObject *number = PyIter_Next(self->numbers);
+    if (number == NULL || PyDict_SetItem(self->entered, self->key, number) == -1) {
+        Py_XDECREF(number);
+        return NULL;
+    }
+    memcpy(link->buffers, signature->addresses, prepared->buffer_count * sizeof *link->buffers);
+    link_begin(link, capsule, prepared, PyLong_AsUnsignedLongLongMask(number));
+
+    const int64_t start = now();
+    const Status status = link_poll(link, start + UNSEEN_NANOSECONDS);
+    self->calls++, self->bytes += bytes, self->nanoseconds += now() - start;
+    if (status != DONE) {
+        PyObject *rest = Py_BuildValue("OOONk", record, number, result, signature_tensors(signature),
+                                       PyThread_get_thread_ident());
+        result = rest && PyList_Append(self->unfinished, rest) == 0 ? PyTuple_GetItem(self->markers, UNFINISHED) : NULL;
+        Py_XDECREF(rest);
+    }
+    Py_DECREF(number);
+    return Py_XNewRef(result);
+}
+
+static bool read_call(const Replayer *self, Signature *signature, PyObject *const *args, Py_ssize_t count) {
+    if (count == 3) return signature_read(signature, &self->vocabulary, args);
+    PyErr_SetString(PyExc_TypeError, "Give a planner, its arguments and a timeout.");
+    return false;
+}
+
+static PyObject *run(Replayer *self, PyObject *const *args, Py_ssize_t count) {
+    Signature signature;
+    PyObject *result = NULL;
+    if (read_call(self, &signature, args, count)) {
+        PyObject *record = Py_XNewRef(PyDict_GetItemWithError(self->records, signature.key));
+        if (record) result = replay(self, &signature, record, args[1]);
+        Py_XDECREF(record);
+        signature_clear(&signature);
+    }
+    return result || PyErr_Occurred() ? result : Py_NewRef(PyTuple_GetItem(self->markers, MISS));
+}
+
+static PyObject *signature_of(Replayer *self, PyObject *const *args, Py_ssize_t count) {
+    Signature signature;
+    if (!read_call(self, &signature, args, count)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    PyObject *pair = Py_BuildValue("ON", signature.key, signature_tensors(&signature));
+    signature_clear(&signature);
+    return pair;
+}
+
+static PyObject *totals(Replayer *self, PyObject *Py_UNUSED(nothing)) {
+    return Py_BuildValue("KKd", self->calls, self->bytes, (double)self->nanoseconds / 1e9);
+}
+
+/* _native.pyi describes them. */
+static PyMethodDef METHODS[] = {
+    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"signature_of", (PyCFunction)(void (*)(void))signature_of, METH_FASTCALL, NULL},
+    {"totals", (PyCFunction)totals, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot SLOTS[] = {
+    {Py_tp_new, new_replayer}, {Py_tp_dealloc, free_replayer}, {Py_tp_methods, METHODS}, {0, NULL}};
+
+PyType_Spec REPLAYER_SPEC = {"fabric_pg._transports.shm._native.Replayer", sizeof(Replayer), 0, Py_TPFLAGS_DEFAULT, SLOTS};
