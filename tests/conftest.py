@@ -38,14 +38,17 @@ def pytest_configure(config):
         config.add_cleanup(server.close)
 
 
+def _is_a_further_case(item):
+    if sample := item.get_closest_marker("sample"):
+        return item.callspec.id not in sample.args
+    is_on_tcp = hasattr(item, "callspec") and item.callspec.params.get("either_transport") == "tcp"
+    return is_on_tcp and not item.get_closest_marker("both_transports")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        is_on_tcp = hasattr(item, "callspec") and item.callspec.params.get("either_transport") == "tcp"
-        sample = item.get_closest_marker("sample")
-        is_unsampled = sample is not None and item.callspec.id not in sample.args
-        if is_unsampled or (is_on_tcp and not item.get_closest_marker("both_transports")):
-            item.add_marker("slow")
+    for item in filter(_is_a_further_case, items):
+        item.add_marker("slow")
     # A test that takes minutes must not begin last. Each worker starts with two, so they are spread out.
     for place, item in enumerate([item for item in items if item.get_closest_marker("timeout")]):
         items.insert(2 * place, items.pop(items.index(item)))

@@ -35,6 +35,7 @@ def alone(**arguments):
     return TorchCollective(**arguments).setup(store=dist.HashStore(), rank=0, world_size=1)
 
 
+@pytest.mark.sample("Identity-deep-True", "SumMetric-save-False", "SumMetric-pickle-True")
 @pytest.mark.parametrize("threads", [False, True])
 @pytest.mark.parametrize(
     "duplicate",

@@ -215,6 +215,7 @@ class Fragile(Model):
             self.fault()
 
 
+@pytest.mark.sample("kill")
 @pytest.mark.parametrize("fault", [die, lambda: 1 / 0], ids=["kill", "exception"])
 def test_a_trainer_goes_on_from_its_checkpoint(fault, tmp_path):
     def work(rank):

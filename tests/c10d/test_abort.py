@@ -28,6 +28,7 @@ BLOCKED_CALLS = {
 }
 
 
+@pytest.mark.sample("shm-all_reduce-True", "shm-create-False", "shm-recv-False", "tcp-barrier-True")
 @pytest.mark.parametrize("check", [True, False])
 @pytest.mark.parametrize("call", BLOCKED_CALLS)
 def test_abort_from_another_thread_frees_a_blocked_call(call, check):
@@ -45,7 +46,7 @@ def test_abort_from_another_thread_frees_a_blocked_call(call, check):
         assert str(error).endswith("aborted the job: enough")
 
 
-@pytest.mark.both_transports
+@pytest.mark.sample("shm-barrier", "tcp-recv")
 @pytest.mark.parametrize("call", ["barrier", "async", "recv", "recv-any", "create"])
 def test_ctrl_c_ends_a_wait_and_the_peers_are_told(call):
     def work(collective):

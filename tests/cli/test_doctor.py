@@ -172,6 +172,7 @@ def test_choices_that_cannot_work(cluster, interface, ranks, words):
     assert report["links"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_starts(absent, tmp_path):
     results = in_processes(lambda rank: None if rank == absent else doctor(tmp_path, "--json", "--timeout=3"), 3)

@@ -173,6 +173,7 @@ def test_it_ends_with_its_group_its_job_and_its_process():
     assert on_ranks(work, 2) == [(1, GroupClosedError, AbortedError)] * 2
 
 
+@pytest.mark.slow
 def test_the_profiler_and_the_compiler_see_every_call(recwarn):
     def work(collective):
         warm(collective)

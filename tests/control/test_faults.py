@@ -23,7 +23,7 @@ def summary(error):
     return type(error), error.ranks
 
 
-@pytest.mark.both_transports
+@pytest.mark.sample("shm-dtype", "shm-kind", "tcp-root", "tcp-size")
 @pytest.mark.parametrize(
     ("usual", "odd", "shown"),
     [

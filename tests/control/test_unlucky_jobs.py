@@ -39,6 +39,7 @@ from fabric_pg._process.clock import Deadline
 SHORT = 5000
 
 
+@pytest.mark.slow
 def test_a_large_value_may_wait_for_a_slow_rank(caplog):
     def work(collective):
         counts = {f"{index:0100}": 1 for index in range(90_000)}
@@ -141,6 +142,7 @@ def break_the_log():
 FAULTS = [break_the_look_at_the_program, break_the_recorder, break_the_look_at_processes, break_the_log]
 
 
+@pytest.mark.sample("break_the_recorder")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_error_in_diagnostics_leaves_a_healthy_job_alone(fault, caplog):
     def work(collective):
@@ -229,6 +231,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.sample("limit_descriptors-3-ours", "limit_threads-0-ours")
 @pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("room", [0, 3, 20])
 @pytest.mark.parametrize("limit", LIMITS)
@@ -281,6 +284,7 @@ DEATHS = {
 }
 
 
+@pytest.mark.sample("with the default group")
 @pytest.mark.parametrize("death", DEATHS)
 def test_a_rank_that_dies_during_the_launch_is_named(death):
     def work(rank):
@@ -313,6 +317,7 @@ def test_a_rank_that_is_only_late_to_launch_is_not_dead():
     assert in_processes(work, 2) == [2, 2]
 
 
+@pytest.mark.sample("15")
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_for_a_child_that_was_just_forked_goes_to_the_child(signum):
     def work(collective):

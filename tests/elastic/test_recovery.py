@@ -312,6 +312,7 @@ def test_no_thread_is_left_waiting_for_a_store_that_a_child_keeps_open():
     assert values_of(endings_of(work, 3)) == [KILLED, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for_until_the_timeout():
     has_gone_on, has_given_up = event(), event()
 

@@ -61,7 +61,7 @@ def test_a_killed_rank_is_named_in_lightnings_calls(wait):
     assert [ending.value for ending in endings_of_processes(work, 3)[:2]] == [(PeerFailedError, (2,))] * 2
 
 
-@pytest.mark.both_transports
+@pytest.mark.sample("tcp-backward")
 @pytest.mark.parametrize("traffic", ["backward", "all_reduce", "broadcast"])
 def test_a_rank_that_dies_in_the_middle_of_a_large_transfer(traffic):
     def train(fabric):
@@ -99,6 +99,7 @@ def test_backward_raises_even_if_no_socket_closes():
     assert in_processes(lambda _: new_fabric().launch(train), 2)[0] is AbortedError
 
 
+@pytest.mark.sample("shm-backward")
 @needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "backward", "plain"])
 def test_torchs_own_timeout_names_the_rank_that_never_arrived(wait):
@@ -269,6 +270,7 @@ def test_a_killed_rank_is_named_in_fit_and_the_hooks_run():
     assert [ending.value for ending in endings_of_processes(work, 3)[::2]] == [[(PeerFailedError, (1,))]] * 2
 
 
+@pytest.mark.sample("shm-plain", "shm-hook")
 @pytest.mark.parametrize("variant", ["plain", "sparse", "unused", "static", "hook", "join"])
 def test_ddp_computes_the_same_as_without_the_plugin(variant, either_transport):
     options = {"unused": {"find_unused_parameters": True}, "static": {"static_graph": True}}.get(variant, {})

@@ -200,6 +200,7 @@ WAITS = {
 }
 
 
+@pytest.mark.sample("backward-function", "barrier-with", "collective-function")
 @pytest.mark.parametrize("block", ["function", "with"])
 @pytest.mark.parametrize("wait", WAITS)
 def test_an_exception_frees_the_others_while_its_rank_lingers(wait, block):

@@ -173,6 +173,7 @@ def fed(metric, own, by_forward=False):
     return metric
 
 
+@pytest.mark.sample("shm-binary-one busy", "shm-classes-uneven", "tcp-numbers-uneven")
 @pytest.mark.parametrize("sizes", [[[], [6, 9, 7], [8], [9]], [[7], [], []]], ids=["uneven", "one busy"])
 @pytest.mark.parametrize("kind", SWEEP)
 def test_the_sweep_equals_one_process(kind, sizes):

@@ -97,6 +97,7 @@ def test_a_collective_that_stands_alone_connects_by_the_route(cluster):
     ]
 
 
+@pytest.mark.sample("eth")
 @pytest.mark.parametrize("interface", ["^docker,lo", "eth", "=eth0", "ib,eth", "^=lo", ["eth0", "eth0"]])
 def test_patterns_are_understood_as_nccl_does(cluster, interface):
     def work(rank):
@@ -148,6 +149,7 @@ def test_a_rank_that_needs_ipv6_takes_the_others_along(cluster):
     assert unwrap(cluster.endings(work, "ab")) == [{"fd07::1"}, {"fd07::2"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["a", "b"])
 def test_an_interface_that_leads_nowhere(cluster, host):
     for error in failures(cluster, "aabb", {host: {"interface": "aux0"}}):
@@ -216,6 +218,7 @@ def test_a_cut_link_ends_the_job_on_both_sides(cluster, main, traffic):
     assert unwrap(cluster.endings(work, "aabb", main)) == [(PeerFailedError, {other}) for other in "bbaa"]
 
 
+@pytest.mark.sample("variables0")
 @pytest.mark.parametrize(
     "variables",
     [{"GLOO_SOCKET_IFNAME": name} for name in ("ib0", "lo", "aux0")] + [{"GLOO_DEVICE_TRANSPORT": "IBVERBS"}],

@@ -40,7 +40,7 @@ def value_of(rank, dtype, *shape):
     return (torch.rand(shape, generator=torch.Generator().manual_seed(rank)) * 250).to(dtype)
 
 
-@pytest.mark.both_transports
+@pytest.mark.sample("shm-1-auto", "shm-2-False", "tcp-3-auto")
 @pytest.mark.parametrize("check", ["auto", False])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_reductions_equal_one_process(world_size, check):
@@ -146,6 +146,7 @@ def test_any_and_all():
     assert on_ranks(work, 3) == [[(False, False), (True, False), (True, False), (True, True), (True, True)]] * 3
 
 
+@pytest.mark.sample("shm-lengths1-auto", "shm-lengths3-False")
 @pytest.mark.parametrize("check", ["auto", False])
 @pytest.mark.parametrize("lengths", [[3], [0, 2, 5], [0, 0], [4, 4], [300_000, 0, 1]])
 def test_cat_and_stack_equal_one_process(lengths, check):
@@ -174,7 +175,7 @@ def test_a_member_without_data_need_not_know_its_shape():
     torch.testing.assert_close(on_ranks(work, 3), [(torch.ones(2, 6, dtype=torch.int64), torch.tensor([]))] * 3)
 
 
-@pytest.mark.both_transports
+@pytest.mark.sample("shm-1-1", "shm-3000-3", "tcp-1-3")
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("size", [0, 1, 3000])
 def test_collect_and_share_give_copies(world_size, size):

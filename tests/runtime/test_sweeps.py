@@ -170,6 +170,7 @@ def test_a_rank_that_is_gone_is_named(when, kind):
         assert "A new run needs all 2 ranks, and rank 1 (host" in str(error)
 
 
+@pytest.mark.sample("fit-new")
 @pytest.mark.parametrize("kind", ["same", "new"])
 @pytest.mark.parametrize("run", [fit, launch])
 def test_a_rank_that_dies_between_trials_is_named(run, kind):
@@ -260,6 +261,7 @@ def test_torchs_messages_do_not_put_the_ranks_out_of_step():
     assert in_processes(sweep, 3) == [3] * 3
 
 
+@pytest.mark.sample("new")
 @pytest.mark.parametrize("kind", ["same", "new"])
 def test_the_program_may_destroy_the_default_group_between_trials(kind):
     def sweep(rank):
