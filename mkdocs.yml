@@ -6,6 +6,7 @@ hooks: [docs/hooks.py]
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -30,7 +31,7 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_"]
+            filters: ["!^_", "^__(getitem|enter|exit|call)__$"]
             heading_level: 3
             line_length: 100
             members_order: source

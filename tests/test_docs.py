@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Model, new_fabric, new_trainer
 
 import fabric_pg
+from fabric_pg._diagnosis.reasons import Reason
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
@@ -82,5 +83,9 @@ def test_troubleshooting_quotes_real_messages():
     tables = (ROOT / "docs/troubleshooting.md").read_text().partition("\n## Long waits")[0]
     quotes = [quote for cell in re.findall(r"^\| (.*?) \|", tables, re.M) for quote in re.findall("`(.*?)`", cell)]
     parts = [part.strip() for quote in quotes for part in re.split(r"ranks \d, \d|\d+ s", quote)]
-    assert len(quotes) > 35
+    unlisted = [reason for reason in Reason if not any(part in reason.template for part in parts if " " in part)]
+    # The word "raised" has a row, and the network's messages are put together from parts.
+    assert {reason.name for reason in unlisted} == {
+        *("RAISED", "INTERRUPTED", "RESOURCE_LIMIT", "UNPICKLABLE", "NETWORK_FAILED", "NETWORKS_DIFFER")
+    }
     assert [part for part in parts if part not in texts] == []

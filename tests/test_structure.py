@@ -83,7 +83,7 @@ def test_no_object_of_the_job_is_written_from_outside():
     stores = (node for _, node in nodes(ast.Attribute, *layers) if isinstance(node.ctx, ast.Store))
     written = {node.attr for node in stores if ast.unparse(node.value) not in ("self", "_history")}
     # All of these belong to Python or to Lightning.
-    assert written == {"atexit", "excepthook", "takes_collectives", "collective", "log", "rank", "received_sigterm"}
+    assert written == {"atexit", "excepthook", "takes_collectives", "collective", "received_sigterm"}
 
 
 def test_there_is_one_clock_and_one_place_that_starts_threads():

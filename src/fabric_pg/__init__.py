@@ -10,7 +10,6 @@ import sys as _sys
 
 import torch as _torch
 
-from fabric_pg._api import status as _status
 from fabric_pg._api.collective import TorchCollective
 from fabric_pg._api.gloo_collective import GlooCollective
 from fabric_pg._api.group import Group
@@ -67,8 +66,9 @@ __all__ = [
 # Tracebacks and pickles show the public names, so the private modules are free to move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
-# Release 0.1.0 pickled a `Status` with a class of that module.
-_sys.modules[f"{__name__}._status"] = _status
+# Pickles of release 0.1.0 name classes of these two modules.
+for _name in ("status", "restartable"):
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[f"{__name__}._api.{_name}"]
 
 # Both are asked before any collective is constructed, and both concern our own classes only.
 _torch.serialization.add_safe_globals([GlooCollective, Group, TorchCollective])

@@ -34,7 +34,7 @@ class MismatchError(CollectiveError):
 
 
 class AbortedError(CollectiveError):
-    """Somebody called ``abort()``. ``ranks`` is who."""
+    """A rank called ``abort()``, or closed a group with a call unfinished. ``ranks`` is that rank."""
 
 
 class GroupError(ValueError):

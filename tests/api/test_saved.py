@@ -12,7 +12,7 @@ import torchmetrics
 from harness import ROOT, in_processes, isolated, needs
 from models import Model, Remembering, new_fabric, new_trainer
 
-from fabric_pg import CollectiveTimeoutError, GlooCollective, TorchCollective
+from fabric_pg import CollectiveTimeoutError, GlooCollective, TorchCollective, restartable
 
 FORMAT_1 = ROOT / "tests/saved/format1"
 
@@ -139,3 +139,9 @@ def test_format_1_error_and_status():
     assert (type(error), str(error)) == (CollectiveTimeoutError, "rank 1 never arrived")
     assert (error.ranks, error.group, error.op) == ((1,), "dp", "sum")
     assert load("status.pt").groups["dp"].ranks == (0,)
+
+
+def test_a_restartable_function_of_the_first_release_opens():
+    saved = pickle.dumps(restartable(print, max_restarts=7), protocol=2)
+    former = saved.replace(b"fabric_pg._api.restartable", b"fabric_pg._restartable")
+    assert (former != saved, pickle.loads(former)._max_restarts) == (True, 7)

@@ -96,13 +96,13 @@ def test_a_timeout_blames_the_end_of_the_chain():
         assert "rank 1 waits for rank 2" in str(error)
 
 
-def test_a_circle_is_shown():
+def test_a_cycle_is_shown():
     def work(collective):
         return error_of(lambda: collective["ab"[collective.rank]].barrier(timeout=1))[0]
 
     for error in on_ranks(work, 2, groups={"a": [0, 1], "b": [0, 1]}):
         assert summary(error) == (CollectiveTimeoutError, (0, 1))
-        assert "circle" in str(error)
+        assert "cycle" in str(error)
 
 
 @pytest.mark.parametrize(

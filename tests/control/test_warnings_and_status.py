@@ -36,7 +36,7 @@ def test_a_long_wait_warns_once_and_goes_on(caplog):
         assert "rank 2: at test_warnings_and_status.py:" in message
 
 
-def test_the_warning_shows_a_circle_and_the_timeout_spares_a_bystander(caplog):
+def test_the_warning_shows_a_cycle_and_the_timeout_spares_a_bystander(caplog):
     def work(collective):
         error, _ = error_of(collective["abc"[collective.rank]].barrier)
         return error.ranks, logged(caplog)
@@ -44,7 +44,7 @@ def test_the_warning_shows_a_circle_and_the_timeout_spares_a_bystander(caplog):
     groups = {"a": [0, 1], "b": [0, 1], "c": [0, 2]}
     for ranks, [warning] in on_ranks(work, 3, groups=groups, warn_after=1, timeout=4):
         assert ranks == (0, 1)
-        assert "circle: 0 -> 1 -> 0" in warning or "circle: 1 -> 0 -> 1" in warning
+        assert "cycle: 0 -> 1 -> 0" in warning or "cycle: 1 -> 0 -> 1" in warning
 
 
 @pytest.mark.parametrize("wait", [pytest.param("barrier", marks=needs_recorder), "backward"])

@@ -123,3 +123,9 @@ def test_a_cause_gives_the_same_error_after_its_way_through_the_store():
 def test_no_two_reasons_have_merged_and_every_template_parses():
     assert len(Reason.__members__) == len(Reason)
     assert all(list(string.Formatter().parse(reason.template)) for reason in Reason)
+
+
+def test_a_cause_takes_a_few_bytes_for_each_rank():
+    waiting = call(peers=range(8192))
+    reports = {rank: report(line=f"a_long_file_name.py:{rank}") for rank in range(8192)} | {0: report(waiting)}
+    assert len(stalls.for_timeout(0, waiting, 30, reports).encode()) < 15 * 8192

@@ -134,13 +134,13 @@ def test_a_chain_leads_through_torchs_calls():
 
 @needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "all_reduce"])
-def test_our_barrier_against_lightnings_call_is_a_circle(wait):
+def test_our_barrier_against_lightnings_call_is_a_cycle(wait):
     def train(fabric):
         WAITS[wait](fabric)() if fabric.global_rank else fabric.collective.barrier(timeout=1)
 
     endings = endings_of_processes(lambda _: new_fabric().launch(train), 2)
     assert verdicts(endings) == [(CollectiveTimeoutError, (0, 1))] * 2
-    assert "circle: 0 -> 1 -> 0" in str(endings[0].error)
+    assert "cycle: 0 -> 1 -> 0" in str(endings[0].error)
 
 
 @needs_recorder
@@ -156,7 +156,7 @@ def test_a_stray_barrier_against_backward_blames_no_bystander(stray, either_tran
     error = endings_of_processes(lambda _: new_fabric(3).launch(train), 3)[0].error
     assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
     if stray == "ours" or either_transport == "shm":
-        assert "in a circle" in str(error)
+        assert "in a cycle" in str(error)
     else:
         assert re.search(r"ranks 0, 2 +all_reduce .*\n  rank 1 +barrier +test_torch_calls.py", str(error))
 

@@ -138,3 +138,12 @@ def test_saving_after_a_caught_failure_writes_and_then_raises(tmp_path):
 
     assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError] * 2
     assert "state_dict" in torch.load(tmp_path / "rescue.ckpt")
+
+
+@isolated
+def test_an_unhashable_trainer_keeps_the_users_exception():
+    class Unhashable(L.Trainer):
+        __hash__ = None
+
+    with pytest.raises(KeyError, match="no such batch"):
+        new_trainer(1, kind=Unhashable).fit(Model(failing_rank=0))

@@ -262,7 +262,7 @@ def test_an_nccl_job_starts_even_without_gloo(cluster, obstacle, caplog):
             return collective.transport, collective.status().failure, [text[:33] for text in logged(caplog)]
 
     found = unwrap(cluster.endings(work, "ab"))
-    assert found == [("none", None, ["The job goes on with NCCL alone: "]), ("none", None, [])]
+    assert found == [("none", None, ["The job continues with NCCL alone"]), ("none", None, [])]
 
 
 def test_an_nccl_job_that_asks_for_the_check_needs_gloo(cluster):

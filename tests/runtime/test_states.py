@@ -1,11 +1,14 @@
 """The runtime's states, on real ranks."""
 
+import lightning as L
 import pytest
+import torch
 import torch.distributed as dist
-from harness import in_processes, stay_away
-from models import new_fabric
+from harness import in_processes, isolated, on_ranks, stay_away
+from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
+from fabric_pg._runtime.states import State
 
 
 def record_states(runtime):
@@ -56,3 +59,45 @@ def test_a_closed_collective_opens_again_and_forgets_its_failure():
         collective.teardown()
     assert " ".join(states) == "NEW OPENING RUNNING FAILED CLOSED OPENING RUNNING CLOSED"
     assert collective.status().failure is None
+
+
+@isolated
+def test_a_collective_that_is_open_on_one_device_opens_again_in_forked_workers(tmp_path):
+    class Counts(Model):
+        def teardown(self, stage):
+            (tmp_path / f"{self.global_rank} of {self.trainer.collective.sum(1)}").touch()
+
+    collective = TorchCollective()
+    new_trainer(1, plugin=collective).fit(Counts())
+    new_trainer(2, plugin=collective, strategy="ddp_fork").fit(Counts())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 1", "0 of 2", "1 of 2"]
+
+
+def test_a_forked_child_of_a_rank_may_set_up_a_job_of_its_own():
+    def work(collective):
+        def alone(_):
+            collective.setup(store=dist.HashStore(), rank=0, world_size=1, backend="gloo")
+            return collective.all_reduce(torch.ones(1)).item()
+
+        before = [collective.all_reduce(torch.ones(1)).item() for _ in range(2)]
+        return [*before, *in_processes(alone, 1), collective.all_reduce(torch.ones(1)).item()]
+
+    assert on_ranks(work, 2) == [[2, 2, 1, 2]] * 2
+
+
+@isolated
+def test_opening_on_demand_goes_through_the_setup_of_a_subclass():
+    class Counting(TorchCollective):
+        setups = 0
+
+        def setup(self, **arguments):
+            self.setups += 1
+            return super().setup(**arguments)
+
+    fabric = L.Fabric(accelerator="cpu", plugins=[Counting()])
+    assert (fabric.collective.sum(1), fabric.collective.sum(2), fabric.collective.setups) == (1, 2, 1)
+
+
+def test_a_transition_that_is_not_in_the_table_is_refused():
+    with pytest.raises(AssertionError, match=r"NEW to State\.RUNNING"):
+        TorchCollective()._runtime._enter(State.RUNNING)

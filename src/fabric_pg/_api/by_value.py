@@ -36,17 +36,7 @@ operation = all_or_nothing(open_comm_of)
 
 
 class ByValue(ABC):
-    """The operations that return new values.
-
-    Every member makes each call, and all in the same order. Inputs are left alone.
-
-    `x` is a number, a tensor or a NumPy array, or nested dicts, lists, tuples and dataclasses of them. Dicts are
-    matched by key.
-
-    Tensors that require grad stay in the graph. With ``grad="sum"`` the backward pass is that of the sum of all
-    members' losses, and every member must run it: right when DDP averages over the same group. With ``"local"`` it
-    is that of this rank's loss alone: right when all members hold the same loss, as in tensor parallelism.
-    """
+    """The operations that return new values and stay in the autograd graph. `TorchCollective` has their arguments."""
 
     _runtime: Runtime
 
@@ -73,12 +63,12 @@ class ByValue(ABC):
 
     @operation
     def min(self, x: T, *, timeout: Timeout = None) -> T:
-        """The smallest of the members' values, element by element. A NaN wins. Gradients are as with ``"sum"``."""
+        """The smallest value, element by element. A NaN wins. Its gradient is that of ``grad="sum"``."""
         return reducing.reduce(Operation(self._comm(), timeout, "min"), x)  # type: ignore[no-any-return]
 
     @operation
     def max(self, x: T, *, timeout: Timeout = None) -> T:
-        """The largest of the members' values, element by element. A NaN wins. Gradients are as with ``"sum"``."""
+        """The largest value, element by element. A NaN wins. Its gradient is that of ``grad="sum"``."""
         return reducing.reduce(Operation(self._comm(), timeout, "max"), x)  # type: ignore[no-any-return]
 
     @operation

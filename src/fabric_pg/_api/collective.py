@@ -31,7 +31,8 @@ from fabric_pg._lightning.hook import Plugin
 from fabric_pg._ops import in_place
 from fabric_pg._runtime.abort_steps import Step
 from fabric_pg._runtime.bootstrap import connect_to_job, find_rank
-from fabric_pg._runtime.recovery import Recovery, recover
+from fabric_pg._runtime.recovery import Recovery
+from fabric_pg._runtime.runs import recover_and_restart
 from fabric_pg._runtime.runtime import Runtime
 from fabric_pg._runtime.settings import Settings
 from fabric_pg._runtime.world import DEFAULT_TIMEOUT, on_default_group, on_store
@@ -47,6 +48,19 @@ class TorchCollective(Operations, Plugin):
     Pass it in ``plugins=[...]`` and use it as ``fabric.collective`` or ``trainer.collective``, or use it alone
     through `setup` and `teardown`. Its own operations run on all ranks, and ``collective[name]`` offers the same
     on a named group. Durations are seconds or a ``timedelta``.
+
+    Unless its docstring says otherwise, every member of the group makes each call, and all in the same order. A call
+    that is described as local needs no other rank. Many operations share these arguments:
+
+    - `x` is a number, a tensor or a NumPy array, or nested dicts, lists, tuples and dataclasses of them. Dicts are
+      matched by key.
+    - `grad="sum"` gives the backward pass of the sum of all members' losses, and every member must run it. That is
+      right when DDP averages over the same group. `grad="local"` gives that of this rank's loss alone, which is right
+      when all members hold the same loss, as in tensor parallelism. Operations that work in place record no gradient.
+    - `op` is a `ReduceOp`, or "sum", "mean", "prod", "min", "max", "band", "bor" or "bxor".
+    - `src` and `dst` are global ranks. `group_src` and `group_dst` count within the group. Left out, the root is the
+      group's first member.
+    - `timeout` replaces the group's deadline for one call. With `async_op=True` a call returns a `Work` at once.
 
     Args:
         groups: Global ranks by name, opened at launch.
@@ -99,6 +113,7 @@ class TorchCollective(Operations, Plugin):
     def _begin(self, runtime: Runtime) -> None:
         Operations.__init__(self)
         self._runtime, self._lease = runtime, runtime.lease()
+        runtime.set_up_by(self.setup)
         accept_in_plugins()
 
     @property
@@ -107,6 +122,7 @@ class TorchCollective(Operations, Plugin):
         return Registry(self._runtime)
 
     def __getitem__(self, name: str) -> Group:
+        """The group of this name. A declared one can be taken before launch."""
         return self.groups[name]
 
     def __contains__(self, name: object) -> bool:
@@ -243,7 +259,7 @@ class TorchCollective(Operations, Plugin):
         """
         limits = as_count("min_ranks", min_ranks, 1), as_seconds("timeout", timeout)
         acting(self._runtime)
-        recovery = recover(self._runtime, *limits)
+        recovery = recover_and_restart(self._runtime, *limits)
         assert recovery is not None
         return recovery
 
@@ -267,6 +283,7 @@ class TorchCollective(Operations, Plugin):
         return snapshot(acting(self._runtime))
 
     def __enter__(self) -> Self:
+        """Calls `setup`."""
         return self.setup()
 
     def __exit__(

@@ -17,6 +17,8 @@ from fabric_pg._runtime.abort_steps import Step
 class GlooCollective(TorchCollective):
     """A `TorchCollective` that uses Gloo whatever the job's backend. CUDA tensors go through the CPU.
 
+    It takes the arguments of `TorchCollective`, of which `backend` can only be "gloo", and these:
+
     Args:
         transport: "shm", "tcp", "tcp_tls", "uv" or "ibverbs". "auto" goes by ``GLOO_DEVICE_TRANSPORT``. Without that
             it is shared memory for a group on one host, and else the platform's own.
@@ -24,17 +26,6 @@ class GlooCollective(TorchCollective):
             ``GLOO_SOCKET_IFNAME``, else the interface that routes to the main address.
         hostname: A name or address of this host, in place of `interface`.
         lazy_init: Whether two ranks connect only when they first talk. Default: ``TORCH_GLOO_LAZY_INIT``.
-        groups: Global ranks by name, opened at launch.
-        mesh: Sizes by axis, row-major; one may be -1.
-        data_parallel: An axis of the mesh. DDP averages over it, and the samplers shard by it.
-        backend: Can only be "gloo".
-        timeout: The deadline of one operation. Default: the strategy's.
-        warn_after: A call that waits this long logs once who is waiting for whom. None for never.
-        heartbeat_timeout: A rank that is silent this long is dead.
-        teardown_timeout: The deadline of an abort, and of closing this rank's own groups.
-        stop_signals: Signals that mean `request_stop`, by number or by name.
-        check: Whether to compare each call between ranks.
-        on_abort: Steps to run, in order, after the groups are aborted.
     """
 
     def __init__(

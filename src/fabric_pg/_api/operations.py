@@ -35,14 +35,7 @@ Timeout = Duration | None
 
 
 class Operations(ByValue, Collective):
-    """Lightning's `Collective` interface on one group.
-
-    Unless its docstring says otherwise, every member makes each call, and all in the same order.
-
-    `src` and `dst` are global ranks; `group_src` and `group_dst` count within the group. Left out, the root is
-    the group's first member. `timeout` replaces the group's deadline for one call. With `async_op=True` a call
-    returns a `Work` at once. These calls record no gradient; those of `ByValue` do.
-    """
+    """Lightning's `Collective` interface on one group. `TorchCollective` describes the arguments."""
 
     # Of the group of the last call. They refuse to run once it has closed or failed.
     _plan_cache: PlanCache | None = None
@@ -460,7 +453,7 @@ class Operations(ByValue, Collective):
         arguments = (scatter_object_output_list, scatter_object_input_list, src, group_src)
         return self._run_on_objects(objects.scatter, arguments, timeout)
 
-    # Lightning's class methods have no instance, so they can only speak of torch's process-wide groups.
+    # Lightning's class methods have no instance, so they can only refer to torch's process-wide groups.
 
     @classmethod
     def is_available(cls) -> bool:

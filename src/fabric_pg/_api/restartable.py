@@ -13,7 +13,8 @@ from fabric_pg._arguments import Duration, as_count, as_seconds
 from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._process import clock
 from fabric_pg._process.logs import log
-from fabric_pg._runtime.recovery import Recovery, recover
+from fabric_pg._runtime.recovery import Recovery
+from fabric_pg._runtime.runs import recover_and_restart
 from fabric_pg._runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ class _Restartable(Generic[T]):
                     failure.mark_delivered()
                     recovery = None
                     if restarts < self._max_restarts and failure.cause is not None and not failure.cause.is_final:
-                        recovery = recover(runtime, self._min_ranks, self._timeout, names, may_stop=True)
+                        recovery = recover_and_restart(runtime, self._min_ranks, self._timeout, names, may_stop=True)
                     if recovery is None and cause is not None:
                         raise cause from error
                     if recovery is None:

@@ -1,6 +1,6 @@
 """Keeps the members of a group in step when an exception ends an operation on one of them.
 
-The exception may come at any line: a bad argument, no memory, Ctrl+C. If the rank catches it and goes on, its next
+The exception may come at any line: a bad argument, no memory, Ctrl+C. If the rank catches it and continues, its next
 call must not be paired with its peers' last.
 """
 
@@ -53,7 +53,7 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_p2p: bool = False
     """
 
     @not_compiled
-    def settle(owner: Any, error: BaseException) -> None:
+    def handle_error(owner: Any, error: BaseException) -> None:
         if progress.stage is Stage.COMPLETE or (peers := peers_of(owner)) is None:
             return
         if progress.stage is Stage.EXCHANGING:
@@ -61,7 +61,7 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_p2p: bool = False
         elif not is_p2p:
             peers.skip_call()
         elif not isinstance(error, TypeError | ValueError):
-            # Messages have no number by which the peer could tell that one is missing.
+            # Point-to-point calls have no number by which the peer could tell that one is missing.
             peers.fail_with(error)
 
     def decorate(function: F) -> F:
@@ -74,7 +74,7 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_p2p: bool = False
                 progress.stage = Stage.PREPARING
                 return _run(function, args, kwargs, outer)
             except BaseException as error:
-                settle(args[0], error)
+                handle_error(args[0], error)
                 raise
             finally:
                 progress.stage = outer

@@ -8,7 +8,7 @@ from fabric_pg._process.threads import Outcome, Task
 
 
 class CallQueue:
-    """A blocking call in an idle lane runs on the caller's thread. A worker exists only while others queue."""
+    """A queue of calls. If it is idle, a blocking call runs on the caller's thread, and no worker exists."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

@@ -116,7 +116,7 @@ class StallInspector:
             control.request(lambda store: store.put(key, finding))
         if is_pending():
             _, stall, culprits = finding
-            text = describe_stall(stall, culprits, f"{describe_ranks(culprits, control.processes)} still to arrive.")
+            text = describe_stall(stall, f"{describe_ranks(culprits, control.processes)} still to arrive.")
             log.warning("%s has waited %g s on rank %d\n%s", describe_call(call), self._warn_after, control.rank, text)
 
 

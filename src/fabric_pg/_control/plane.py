@@ -175,7 +175,7 @@ class ControlPlane:
     # The methods that take a store run on the store worker.
 
     def publish(self, store: ControlStore, cause: Cause) -> Cause:
-        """Like `fail`."""
+        """Fail the job on all ranks, unless it has failed already. Returns the first cause."""
         first = store.publish(cause.with_processes(self.processes))
         self._accept(first)
         return first

@@ -8,7 +8,7 @@ from typing import Any
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.messages import MOST_ROWS
 from fabric_pg._diagnosis.reasons import Reason
-from fabric_pg._diagnosis.records import Comparison, OpRecord, Reports, record_error
+from fabric_pg._diagnosis.records import Comparison, OpRecord, Reports, for_display, record_error
 from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._text import clip, clip_alike
 from fabric_pg._transports.protocol import Call
@@ -37,7 +37,7 @@ def blocked_by(rank: int, reports: Reports) -> dict[int, OpRecord]:
 
 def in_call(reason: Reason, culprits: Iterable[int], rank: int, call: OpRecord, **facts: Any) -> Cause:
     """A cause that `rank` has found while it waited in `call`."""
-    return Cause(reason, tuple(culprits), {"rank": rank, "call": call, **facts}, call["group"], call["op"])
+    return Cause(reason, tuple(culprits), {"rank": rank, "call": for_display(call), **facts}, call["group"], call["op"])
 
 
 def for_exception(rank: int, error: BaseException) -> Cause:

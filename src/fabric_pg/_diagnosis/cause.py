@@ -43,7 +43,7 @@ class Cause:
     @functools.cached_property
     def message(self) -> str:
         who = name_processes(self.ranks, self.processes)
-        fields = {name: describe_fact(name, value, self.ranks, who) for name, value in self.facts.items()}
+        fields = {name: describe_fact(name, value, who) for name, value in self.facts.items()}
         return clip(self.reason.template.format(who=who, group=self.group, op=self.op, **fields), _LONGEST_MESSAGE)
 
     def error(self) -> CollectiveError:

@@ -1,6 +1,5 @@
 """Turns records into the text of errors and warnings."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ def describe_ranks(ranks: Sequence[int], table: ProcessTable) -> str:
     return name_processes(ranks, locate(ranks, table))
 
 
-def describe_fact(name: str, value: Any, culprits: Sequence[int], who: str) -> Any:
+def describe_fact(name: str, value: Any, who: str) -> Any:
     """A fact's name says which kind of record it is."""
     match name:
         case "call":
@@ -60,7 +59,7 @@ def describe_fact(name: str, value: Any, culprits: Sequence[int], who: str) -> A
         case "pieces":
             return "\n".join("  rank {} sends {} ({}), rank {} expects {} ({})".format(*piece) for piece in value)
         case "stall":
-            return describe_stall(value, culprits, f"{who} never arrived.")
+            return describe_stall(value, f"{who} never arrived.")
         case "advice":
             return f"\n{value}" if value else ""
     return value
@@ -72,7 +71,7 @@ def describe_call(record: OpRecord) -> str:
     return f"{call} {group} ({record['source']})" if record["source"] else f"{call} {group}"
 
 
-def describe_stall(stall: Stall, culprits: Sequence[int], verdict: str) -> str:
+def describe_stall(stall: Stall, verdict: str) -> str:
     """`verdict` is the line that names the culprits at the end of a chain."""
     if "crossed" in stall:
         number, calls = stall["crossed"]
@@ -86,14 +85,11 @@ def describe_stall(stall: Stall, culprits: Sequence[int], verdict: str) -> str:
         lines.append(line if call is None else f"{line} in {describe_call(call)}")
     if "cycle" in stall:
         cycle = " -> ".join(map(str, stall["cycle"]))
-        lines.append(f"They wait for each other in a circle: {cycle}. Make these calls in one order on all ranks.")
+        lines.append(f"They wait for each other in a cycle: {cycle}. Make these calls in one order on all ranks.")
         return "\n".join(lines)
-    sources, places = dict(stall["lines"]), defaultdict[str, list[int]](list)
-    for rank in culprits:
-        place = "no response" if rank not in sources else "closed" if sources[rank] is None else f"at {sources[rank]}"
-        places[place].append(rank)
-    whereabouts = [f"  {name_ranks(ranks)}: {place}" for place, ranks in places.items()]
-    return "\n".join([*lines, verdict, *whereabouts[:MOST_ROWS]])
+    words = {"silent": "no response", "closed": "closed", "running": "at "}
+    places = [f"  {name_ranks(ranks)}: {words[state]}{source}" for ranks, state, source in stall["places"]]
+    return "\n".join([*lines, verdict, *places])
 
 
 def _describe_comparison(comparison: Comparison) -> str:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from fabric_pg._errors import CollectiveError
 from fabric_pg._process.logs import logging_errors
@@ -66,13 +66,18 @@ class Comparison(TypedDict):
     omitted: int
 
 
+RankState = Literal["running", "closed", "silent"]
+# Ranks, their state, and the source line of those that are running.
+Place = tuple[list[int], RankState, str]
+
+
 class Stall(TypedDict, total=False):
     """Who holds up a call. It is empty if all members have arrived."""
 
     # Ranks, the ranks that they wait for, and the call in which they do if it is not the stalled one.
     chain: list[tuple[list[int], list[int], OpRecord | None]]
-    # The ranks at the end of the chain: their source line, None if they have left, and no entry if they are silent.
-    lines: list[tuple[int, str | None]]
+    # The ranks at the end of the chain.
+    places: list[Place]
     cycle: list[int]
     # A sequence number at which ranks made different `torch.distributed` calls, and those calls.
     crossed: tuple[int, Comparison]
@@ -85,3 +90,8 @@ def record_error(error: BaseException) -> ErrorRecord:
         if not isinstance(error, CollectiveError):
             trace = "".join(traceback.format_exception(error))[-LONGEST_TEXT:]
     return ErrorRecord(summary=summary.partition("\n")[0][:LONGEST_TEXT], traceback=trace)
+
+
+def for_display(call: OpRecord) -> OpRecord:
+    """Without the list of peers, which grows with the job. Every rank reads a cause."""
+    return {**call, "peers": []}

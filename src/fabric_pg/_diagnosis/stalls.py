@@ -1,12 +1,12 @@
 """Decides which ranks hold up a call, by following the graph of who waits for whom."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.messages import MOST_ROWS, describe_call
 from fabric_pg._diagnosis.reasons import Reason
-from fabric_pg._diagnosis.records import OpRecord, Reports, Stall
+from fabric_pg._diagnosis.records import OpRecord, Place, RankState, Reports, Stall, for_display
 
 
 def for_timeout(rank: int, call: OpRecord, seconds: float, reports: Reports) -> Cause:
@@ -38,15 +38,25 @@ def explain(rank: int, call: OpRecord, reports: Reports) -> tuple[Stall, list[in
             link = (tuple(sorted(blockers)), describe_call(calls[peer]))
             if link not in links:
                 links[link] = []
-                chain.append((links[link], waits_for[peer], calls[peer]))
+                chain.append((links[link], waits_for[peer], for_display(calls[peer])))
             links[link].append(peer)
     del chain[MOST_ROWS:]
     if culprits := sorted(peer for peer, blockers in waits_for.items() if not blockers):
-        answered = [peer for peer in culprits if peer in reports]
-        lines = [(peer, None if reports[peer]["has_left"] else reports[peer]["line"]) for peer in answered]
-        return Stall(chain=chain, lines=lines), culprits
+        return Stall(chain=chain, places=_locate(culprits, reports)), culprits
     calls |= dict.fromkeys(companions, call)
     return Stall(chain=chain, cycle=_find_cycle(rank, waits_for)), _outliers(_without_bystanders(waits_for), calls)
+
+
+def _locate(ranks: list[int], reports: Reports) -> list[Place]:
+    places: dict[tuple[RankState, str], list[int]] = defaultdict(list)
+    for rank in ranks:
+        if rank not in reports:
+            places["silent", ""].append(rank)
+        elif reports[rank]["has_left"]:
+            places["closed", ""].append(rank)
+        else:
+            places["running", reports[rank]["line"]].append(rank)
+    return [(there, *place) for place, there in places.items()][:MOST_ROWS]
 
 
 def _find_crossed_calls(call: OpRecord, reports: Reports) -> tuple[Stall, list[int]] | None:

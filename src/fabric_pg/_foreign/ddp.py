@@ -20,7 +20,7 @@ from fabric_pg._control.waiting import await_transfer
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.calls import ForeignCalls
 from fabric_pg._ops import in_place
-from fabric_pg._patches.table import look_up
+from fabric_pg._patches.table import Patch
 from fabric_pg._transports.gloo.work import NativeTransfer
 from fabric_pg._transports.protocol import BrokenConnectionError
 
@@ -30,7 +30,7 @@ def wrap_process_group(
 ) -> None:
     """`current` gives the foreign calls of the generation that is open or has failed, if there is one."""
     wrapper = _InterruptibleGroup(ddp, current, shm)
-    look_up("torch", ddp, "reducer", "_update_process_group")(wrapper)
+    Patch.DDP_REDUCER.target(ddp)._update_process_group(wrapper)
     # The reducer holds only the native half of the object.
     weakref.finalize(ddp, id, wrapper).atexit = False
 

@@ -58,7 +58,7 @@ def accept_in_cli(collective_class: type) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if package in sys.modules:
             with _warning_if_unsupported():
-                look_up("lightning", sys.modules[package], "plugins", "LayerSync").register(collective_class)
+                Patch.LAYER_SYNC.target(sys.modules[package]).register(collective_class)
 
 
 @contextlib.contextmanager

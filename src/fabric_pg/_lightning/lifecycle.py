@@ -18,8 +18,8 @@ from fabric_pg._runtime import runs
 from fabric_pg._runtime.launch import opening_with_default_group
 from fabric_pg._runtime.runtime import Runtime
 
-# By Trainer, the id of the exception that has left its run and is on its way to the `on_exception` hooks.
-_seen_errors: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+# The id of the exception that has left a Trainer's run, and is on its way to the `on_exception` hooks.
+_seen_errors: "weakref.WeakKeyDictionary[Runtime, int]" = weakref.WeakKeyDictionary()
 
 
 def is_alone(strategy: Any) -> bool:
@@ -79,13 +79,13 @@ def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def run(hook: Hook, *args: Any, **kwargs: Any) -> Any:
     """A Trainer's run. The groups stay open for `test` or another `fit`, unless the job fails."""
-    _seen_errors.pop(hook.owner, None)
+    _seen_errors.pop(hook.runtime, None)
     _count_run(hook.owner.strategy)
     try:
         return _run_trainer(hook, args, kwargs)
     except BaseException as error:
         # Noted last, since the job's failure may have taken the place of torch's error.
-        _seen_errors[hook.owner] = id(error)
+        _seen_errors[hook.runtime] = id(error)
         raise
 
 
@@ -93,7 +93,7 @@ def on_exception(hook: Hook, exception: BaseException) -> None:
     """Also sees the exceptions that a Trainer raises before `_run`, such as for a missing checkpoint."""
     strategy, runtime = hook.target, hook.runtime
     hook.original(exception)
-    was_seen = _seen_errors.pop(hook.owner, None) == id(exception)
+    was_seen = _seen_errors.pop(hook.runtime, None) == id(exception)
     if not is_failure(exception) or is_open_on_more_ranks(runtime, strategy):
         return
     if not (was_seen or is_alone(strategy)):
@@ -105,7 +105,7 @@ def on_exception(hook: Hook, exception: BaseException) -> None:
 
 def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trainer, runtime = hook.owner, hook.runtime
-    # The Trainer makes the objects that these hooks go on after its connector.
+    # The Trainer makes its data connector after the one that has attached us.
     install_hooks({Patch.PREPARE_DATA: prepare_data}, hook.plugin, trainer, trainer.strategy)
     try:
         with stopping_on_sigterm(hook.plugin, trainer):

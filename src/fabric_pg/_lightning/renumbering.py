@@ -20,7 +20,10 @@ def renumber(runtime: Runtime, strategy: Any) -> None:
         Patch.VALIDATE_SETTINGS: lambda hook, *args, **kwargs: None,
     }
     install_hooks(answers, None, None, strategy)
-    rank_zero_only.rank = rank  # type: ignore[attr-defined]
+    # A subclass may keep ranks of its own there.
+    for name in ("_set_world_ranks", "set_world_ranks"):
+        getattr(strategy, name, lambda: None)()
+    Patch.RANK_ZERO_ONLY.install(rank_zero_only, rank)
     shard_samplers(runtime, strategy)
 
 

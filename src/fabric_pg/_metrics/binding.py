@@ -43,8 +43,8 @@ def bind(group: GroupHandle, module: Module) -> None:
         if isinstance(part, Metric):
             # A wrapper's `forward` gets the value of one batch through its children's `compute`.
             patches = [Patch.METRIC_SYNC, Patch.METRIC_FORWARD] if len(_metrics_in(part)) > 1 else [Patch.METRIC_SYNC]
-            # A member without new data would return its old value, and leave the others waiting.
-            part.compute_with_cache, part._computed = False, None
+            Patch.METRIC_CACHE.install(part, False)
+            part._computed = None
         for patch in patches:
             patch.install(part, MetricBinding(group, part, patch.attribute))
 

@@ -1,4 +1,4 @@
-"""How the ranks of a job settle on Gloo's addresses, before any of them connects."""
+"""How the ranks of a job agree on Gloo's addresses, before any of them connects."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -83,7 +83,9 @@ class Negotiation:
     def find_binding(self) -> Binding | Cause:
         """For a job that could run without Gloo, and so must not fail for its sake."""
         if isinstance(found := self._search((*_ATTEMPTS, *_FURTHER_ATTEMPTS), is_optional=True), Cause):
-            self._warn("The job goes on with NCCL alone: no call is checked, and CPU tensors and objects raise", found)
+            self._warn(
+                "The job continues with NCCL alone: no call is checked, and CPU tensors and objects raise", found
+            )
         return found
 
     def exchange_offers(self, attempt: _Attempt = _ATTEMPTS[0]) -> Offers:

@@ -29,7 +29,7 @@ ProbeFailure = tuple[str | None, str]
 
 
 def representatives_of(offers: Offers, is_optional: bool) -> list[int]:
-    """On one host, a probe is worth its time only for a certificate, or if the job can go on after a failure."""
+    """On one host, a probe is worth its time only for a certificate, or if the job can continue after a failure."""
     representatives = [ranks[0] for ranks in offers.places()]
     return (
         [0, 1]

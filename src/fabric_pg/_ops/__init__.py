@@ -1,1 +1,1 @@
-"""One path for every operation: validate it, describe it as a `Plan`, and let the group's `Channel` run it."""
+"""From a call's arguments to a `Plan`, which the group's `Communicator` then runs."""

@@ -15,34 +15,47 @@ from typing import Any
 class Patch(enum.Enum):
     """One attribute that we replace: its library, its path, and why."""
 
-    # Lightning's classes. `_lightning/connectors.py` applies them.
-    FABRIC_CONNECTOR = "lightning", "module._Connector.__init__", (
+    # Lightning's classes and modules, for the life of the process.
+    FABRIC_CONNECTOR = "lightning", "<connector module>._Connector.__init__", (
         "`plugins` refuses types that it does not know. On the class, from the first collective on. Without one in "
         "`plugins` it does nothing."
     )  # fmt: skip
-    TRAINER_CONNECTOR = "lightning", "module._AcceleratorConnector.__init__", "The same for a Trainer."
+    TRAINER_CONNECTOR = (
+        "lightning",
+        "<connector module>._AcceleratorConnector.__init__",
+        "Lets a Trainer's `plugins` take a collective. On the class, like Fabric's.",
+    )
+
+    LAYER_SYNC = "lightning", "<Trainer package>.plugins.LayerSync.register", (
+        "Called at import. LightningCLI checks `plugins` by its type hints, and this class takes virtual subclasses."
+    )  # fmt: skip
+    RANK_ZERO_LOG = "lightning", "rank_zero.log", "Put back at import: `lightning` takes it from `pytorch_lightning`."
 
     # One Fabric or Trainer and its strategy. `_lightning/attach.py` says which function replaces each.
     LAUNCH = "lightning", "fabric._wrap_with_setup", "Sees a launched function begin and end."
     RUN = "lightning", "trainer._run", "Sees `fit`, `test` and the like begin and end."
     ON_EXCEPTION = "lightning", "strategy.on_exception", "Sees exceptions that a Trainer raises before `_run`."
     SETUP_ENVIRONMENT = "lightning", "strategy.setup_environment", "Opens the job with the default process group."
-    BARRIER = "lightning", "strategy.barrier", "Raises the job's failure instead of hanging or of a socket error."
-    BROADCAST = "lightning", "strategy.broadcast", "As for `barrier`."
-    DECISION = "lightning", "strategy.reduce_boolean_decision", "As for `barrier`."
-    ALL_GATHER = "lightning", "strategy.all_gather", "As for `barrier`, and it takes a named group."
-    ALL_REDUCE = "lightning", "strategy.all_reduce", "As for `all_gather`, under Fabric."
-    REDUCE = "lightning", "strategy.reduce", "As for `all_gather`, under a Trainer."
+    BARRIER = "lightning", "strategy.barrier", "Raises the job's failure, where it would hang or raise a socket error."
+    BROADCAST = "lightning", "strategy.broadcast", "Raises the job's failure, and is interruptible in mid-transfer."
+    DECISION = (
+        "lightning",
+        "strategy.reduce_boolean_decision",
+        "Raises the job's failure, except in `on_exception` hooks.",
+    )
+    ALL_GATHER = "lightning", "strategy.all_gather", "Raises the job's failure, and takes a named group."
+    ALL_REDUCE = "lightning", "strategy.all_reduce", "Raises the job's failure, and takes a named group. For Fabric."
+    REDUCE = "lightning", "strategy.reduce", "Raises the job's failure, and takes a named group. For a Trainer."
     SETUP_MODULE = "lightning", "strategy.setup_module", "Makes DDP interruptible, and applies `data_parallel`."
-    SETUP_MODEL = "lightning", "strategy._setup_model", "The same under a Trainer."
+    SETUP_MODEL = "lightning", "strategy._setup_model", "A Trainer's counterpart of `setup_module`."
     SETUP = "lightning", "strategy.setup", "Keeps evaluation from overwriting shards under `data_parallel`."
     BACKWARD = "lightning", "strategy.backward", "Notes that its NCCL calls write nothing that a checkpoint holds."
-    PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "The same under a Trainer."
+    PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "A Trainer's counterpart of `backward`."
     OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "Keeps an aborted NCCL call's gradients out of a step."
     SAVE_CHECKPOINT = "lightning", "strategy.save_checkpoint", "Keeps an aborted NCCL call's data out of a file."
     REMOVE_CHECKPOINT = "lightning", "strategy.remove_checkpoint", "Keeps the old file if the new one was refused."
     RANK_ZERO_FIRST = "lightning", "fabric.rank_zero_first", "Swaps in a barrier that an abort can interrupt."
-    PREPARE_DATA = "lightning", "trainer._data_connector.prepare_data", "The same under a Trainer."
+    PREPARE_DATA = "lightning", "trainer._data_connector.prepare_data", "Swaps in an interruptible barrier."
     PRINT = "lightning", "fabric.print", "Local rank 0, which prints, may be lost in a recovery."
 
     # A Trainer's SIGTERM, in `_lightning/sigterm.py`.
@@ -62,36 +75,51 @@ class Patch(enum.Enum):
     EPOCH_END = "lightning", "trainer.fit_loop.on_advance_end", "Stops all ranks at the end of the same epoch."
 
     # Launch, `data_parallel` and recovery.
-    OBSERVER = "lightning", "observer._run", "The `ddp` launcher would kill all ranks in the middle of their clean-up."
+    OBSERVER = (
+        "lightning",
+        "<launcher's observer thread>._run",
+        "The `ddp` launcher would kill all ranks in the middle of their clean-up.",
+    )
     GLOBAL_RANK = "lightning", "strategy.cluster_environment.global_rank", (
         "After a recovery. Under SLURM and torchrun the setter does nothing."
     )  # fmt: skip
-    WORLD_SIZE = "lightning", "strategy.cluster_environment.world_size", "As for `global_rank`."
+    WORLD_SIZE = "lightning", "strategy.cluster_environment.world_size", "After a recovery, there may be fewer ranks."
     VALIDATE_SETTINGS = "lightning", "strategy.cluster_environment.validate_settings", (
         "After a recovery, there are fewer ranks than devices."
     )  # fmt: skip
-    SAMPLER_ARGUMENTS = "lightning", "strategy_class.distributed_sampler_kwargs", (
+    RANK_ZERO_ONLY = "lightning", "rank_zero_only.rank", "After a recovery, another process may be rank 0."
+    SAMPLER_ARGUMENTS = "lightning", "<strategy class>.distributed_sampler_kwargs", (
         "Shards by `data_parallel` or by the survivors. On the class, because it is a property, for as long as a "
         "strategy needs it. Other instances get the original's value."
     )  # fmt: skip
     DDP_ARGUMENTS = "lightning", "strategy._ddp_kwargs", "During set-up. Adds the process group of `data_parallel`."
-    SYNC_MODULE_STATES = "lightning", "module._sync_module_states", "During `setup`. Broadcasts along `data_parallel`."
-    INFINITE_BARRIER = "lightning", "module._InfiniteBarrier", "During `rank_zero_first` and `prepare_data`."
+    SYNC_MODULE_STATES = (
+        "lightning",
+        "<DDP strategy module>._sync_module_states",
+        "During `setup`. Broadcasts along `data_parallel`.",
+    )
+    INFINITE_BARRIER = (
+        "lightning",
+        "<module that uses it>._InfiniteBarrier",
+        "During `rank_zero_first` and `prepare_data`.",
+    )
 
     RENDEZVOUS = "torch", "distributed_c10d.rendezvous", (
         "During Lightning's `setup_environment`. Starts the heartbeat before any backend connects."
     )  # fmt: skip
     GLOO_CONSTRUCTOR = "torch", "ProcessGroupGloo.__init__", (
-        "On the class, while a collective answers for the default group. torch ignores a Gloo group's options, so "
+        "On the class, while a collective owns the default group. torch ignores a Gloo group's options, so "
         "this is the only way to choose its address."
     )  # fmt: skip
+    DDP_REDUCER = "torch", "ddp.reducer._update_process_group", "Called with a wrapper whose calls can be interrupted."
     DDP_PRE_FORWARD = "torch", "ddp._pre_forward", "Raises the job's failure from DDP's calls in the forward pass."
-    DDP_POST_FORWARD = "torch", "ddp._post_forward", "As for `_pre_forward`."
+    DDP_POST_FORWARD = "torch", "ddp._post_forward", "Raises the job's failure from DDP's calls after the forward pass."
     DDP_BROADCAST = "torch", "ddp._distributed_broadcast_coalesced", "Makes the broadcast of buffers interruptible."
 
     # One bound metric, in `_metrics/binding.py`.
     METRIC_SYNC = "torchmetrics", "metric.sync", "`dist_sync_fn` runs once for each tensor, so uneven states hang."
     METRIC_FORWARD = "torchmetrics", "metric.forward", "Keeps a wrapper's value for one batch local."
+    METRIC_CACHE = "torchmetrics", "metric.compute_with_cache", "A cached value would leave the other ranks waiting."
     COLLECTION_COMPUTE = "torchmetrics", "collection.compute", "Fetches the states of all its metrics in one call."
 
     def __init__(self, library: str, path: str, reason: str) -> None:

@@ -113,7 +113,7 @@ class SignalCounter:
         return self._counts
 
     def claim(self, signum: int) -> None:
-        """For a handler that may have given way to the earlier one again by the time that the monitor looks."""
+        """For a handler that may have given way to the earlier one again by the time that the watchdog looks."""
         self.claimed[signum] = self.counts()[signum]
 
     def forget(self) -> None:
@@ -138,7 +138,7 @@ SIGNAL_COUNTER = SignalCounter()
 class _Fork(threading.local):
     """Holds signals back from a forked child until it has its own handlers and wake-up descriptor.
 
-    Before that, one that is sent to the child would reach its parent's monitor, and Python would drop it.
+    Before that, one that is sent to the child would reach its parent's watchdog, and Python would drop it.
     """
 
     _mask: Iterable[int] = ()

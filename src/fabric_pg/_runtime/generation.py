@@ -45,7 +45,7 @@ from fabric_pg._runtime.run_end import RunEndAgreement
 from fabric_pg._runtime.settings import NODE, Settings
 from fabric_pg._runtime.store_host import StoreHost
 from fabric_pg._runtime.supervisor import Supervisor
-from fabric_pg._runtime.world import Heritage, WorldSpec, remember_job
+from fabric_pg._runtime.world import Handover, WorldSpec, remember_job
 
 
 class OpeningStage(enum.IntEnum):
@@ -57,7 +57,7 @@ class OpeningStage(enum.IntEnum):
 
 
 class Generation:
-    """Owns the resources of a job between one opening and one close. Only its `Runtime` opens and closes it."""
+    """The resources of a job between one opening and one close."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Generation:
         on_exit: Callable[[BaseException | None], None],
     ) -> None:
         self.spec, self.settings = spec, settings
-        self.number = 0 if spec.heritage is None else spec.heritage.generation
+        self.number = 0 if spec.handover is None else spec.handover.generation
         self.network: GlooNetwork | None = None
         # The ranks on this host whose process was gone when the job failed.
         self.exited_at_failure: list[int] = []
@@ -101,7 +101,7 @@ class Generation:
     @property
     def has_recovered_default_group(self) -> bool:
         """Whether torch's default group is the one that a recovery has made for this job."""
-        return self.spec.heritage is not None and self.network is not None and self.process_groups.is_borrowed_current
+        return self.spec.handover is not None and self.network is not None and self.process_groups.is_borrowed_current
 
     @property
     def patience(self) -> float:
@@ -111,11 +111,11 @@ class Generation:
 
     def advance(self, until: OpeningStage) -> None:
         """Go through the stages of opening that are not done yet. Every rank calls this."""
-        spec, heritage = self.spec, self.spec.heritage
+        spec, handover = self.spec, self.spec.handover
         self.rendezvous.meet(spec)
         if until >= OpeningStage.NETWORK and self.network is None:
             needs_gloo = until is OpeningStage.NETWORK or self._needs_gloo()
-            choice = heritage.network if heritage else self.rendezvous.choose_network(needs_gloo)
+            choice = handover.network if handover else self.rendezvous.choose_network(needs_gloo)
             self.network = GlooNetwork(spec.rank, choice)
             if spec.default_group == "owned" or (spec.default_group == "borrowed" and spec.is_attached):
                 self._until_closed.enter_context(intercepting_gloo(self.network.build_for_torch))
@@ -143,21 +143,21 @@ class Generation:
                 self._exit_hook.run_first()
         self.spec = replace(self.spec, is_attached=True)
 
-    def bequeath(self, membership: Membership, lacks_default_group: bool) -> Heritage:
+    def hand_over(self, membership: Membership, lacks_default_group: bool) -> Handover:
         """For the next generation. This one may have failed before it had a network of its own."""
-        network = self.spec.heritage.network if self.spec.heritage else cast(GlooNetwork, self.network).choice
+        network = self.spec.handover.network if self.spec.handover else cast(GlooNetwork, self.network).choice
         members, processes = membership.members, membership.processes.renumbered(membership.members)
-        return Heritage(membership.generation, members, processes, network, lacks_default_group)
+        return Handover(membership.generation, members, processes, network, lacks_default_group)
 
     def keep_until_closed(self, release: Callable[[], None]) -> None:
         self._until_closed.callback(release)
 
-    def exchange(self, op: str, value: Any) -> dict[int, Any]:
+    def exchange(self, op: str, value: Any, timeout: float | None = None) -> dict[int, Any]:
         """An all-gather through the store. Every rank makes the same calls of this."""
         control, self._exchanges = self.control, self._exchanges + 1
         control.raise_if_failed()
         key = f"exchange-{self._exchanges}"
-        values = exchange(control, PendingOp.on_world(key, op, control.size, self.patience), value)
+        values = exchange(control, PendingOp.on_world(key, op, control.size, timeout or self.patience), value)
         control.tracker.forget_group(key)
         return values
 

@@ -1,4 +1,4 @@
-"""The torch process groups that one generation answers for: it creates, aborts and releases them."""
+"""The torch process groups that one generation is responsible for: it creates, aborts and releases them."""
 
 import functools
 import sys
@@ -47,7 +47,7 @@ class ProcessGroups:
         self._own_default: ProcessGroup | None = None
         self._borrowed_default: weakref.ref[ProcessGroup] | None = None
         self._device_mesh: DeviceMesh | None = None
-        if spec().heritage is not None:
+        if spec().handover is not None:
             self._note_borrowed()
 
     @property
@@ -80,7 +80,7 @@ class ProcessGroups:
     def open_default(self, control: ControlPlane, network: GlooNetwork, prefix: str) -> ProcessGroup | None:
         """Create torch's default group if that is up to us. Returns it if the world can use it."""
         spec = self._spec()
-        if spec.default_group == "owned" or (spec.heritage and spec.heritage.lacks_default_group):
+        if spec.default_group == "owned" or (spec.handover and spec.handover.lacks_default_group):
             self._create_default(control, network, prefix)
         self._note_borrowed()
         default = None if spec.default_group == "none" else dist.group.WORLD
@@ -157,7 +157,7 @@ class ProcessGroups:
         # Like torch's own default, it takes CPU tensors in an NCCL job too.
         takes_both = spec.backend == "nccl" and network.binding is not None
         arguments["backend"] = arguments["backend"] or ("cpu:gloo,cuda:nccl" if takes_both else spec.backend)
-        if spec.heritage is None:
+        if spec.handover is None:
             create = functools.partial(self._init_default, store, seconds, network.build_for_torch, **arguments)
             connect_default_group(control, spec.launch_timeout, create)
             return

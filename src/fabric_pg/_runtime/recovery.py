@@ -31,7 +31,6 @@ from fabric_pg._process.threads import Task
 from fabric_pg._runtime import mesh
 from fabric_pg._runtime.generation import Generation
 from fabric_pg._runtime.reopening import Recipe, recipes_of, reopen
-from fabric_pg._runtime.run_end import RUN_COUNTER
 from fabric_pg._runtime.runtime import Runtime
 from fabric_pg._runtime.world import WorldSpec
 
@@ -109,7 +108,6 @@ class _Procedure:
             if self.generation.spec.rank > 0 or not lost.difference(membership.processes.exited(lost)):
                 election.close()
             self.generation.keep_until_closed(self._standby.pop_all().close)
-        RUN_COUNTER.reset(0)
         spec, ranks = self.generation.spec, tuple(rank for rank, id_ in enumerate(former) if id_ in lost)
         return Recovery(membership.generation, ranks, spec.rank, spec.size, cause.error())
 
@@ -193,7 +191,7 @@ class _Procedure:
             size=len(membership.members),
             store=store,
             init_arguments=arguments,
-            heritage=last.bequeath(membership, lacks_default_group=last.spec.default_group != "none"),
+            handover=last.hand_over(membership, lacks_default_group=last.spec.default_group != "none"),
         )
 
     def _abort_torchs_groups(self) -> list[ProcessGroup]:

@@ -44,10 +44,10 @@ class Rendezvous:
         if self._has_met:
             return
         control, supervisor, self._has_met = self._control, self._supervisor, True
-        is_first = spec.heritage is None
-        if spec.heritage is not None:
+        is_first = spec.handover is None
+        if spec.handover is not None:
             # The ranks know each other already, so their heartbeats can watch over the meeting itself.
-            control.set_processes(spec.heritage.processes)
+            control.set_processes(spec.handover.processes)
             supervisor.start(spec)
             supervisor.watch_peers()
         self._reach_store(spec.launch_timeout)
@@ -86,7 +86,7 @@ class Rendezvous:
         return choice
 
     def membership(self) -> Membership:
-        """For the first recovery."""
+        """The members of the first generation, from which the first recovery starts."""
         ids = self._control.processes.ids
         founders = {rank: Member(ids[rank], address) for rank, address in self.standby_addresses.items()}
         return Membership(self._control.rank, founders, self._token)

@@ -36,7 +36,7 @@ def reopen(generation: Generation, table: GroupTable, recipes: Iterable[Recipe],
     # In one order on all ranks.
     planned = {recipe: membership.ranks_of(recipe.member_ids) for recipe in sorted(recipes)}
     digests = {recipe: digest(recipe.name, ranks) for recipe, ranks in planned.items()}
-    everyones = generation.exchange("setup", list(digests.values()))
+    everyones = generation.exchange("setup", list(digests.values()), generation.spec.launch_timeout)
     for recipe, ranks in planned.items():
         if all(digests[recipe] in everyones[rank] for rank in ranks):
             table.create(recipe.name, ranks, backend=recipe.backend, timeout=recipe.timeout)

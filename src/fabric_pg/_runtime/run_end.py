@@ -31,21 +31,6 @@ T = TypeVar("T")
 _RETIRE_SECONDS = 0.1
 
 
-class RunCounter:
-    """Counts the attempts at a run on several ranks. Process-wide, like the default group on which they all run."""
-
-    count = 0
-
-    def advance(self) -> None:
-        self.count += 1
-
-    def reset(self, count: int) -> None:
-        self.count = count
-
-
-RUN_COUNTER = RunCounter()
-
-
 class _Progress(NamedTuple):
     """How many calls a rank has begun, by group. Travels as JSON."""
 
@@ -70,7 +55,7 @@ class RunEndAgreement:
         self._seconds = seconds
         self._ended = 0
         self._ending = threading.Lock()
-        # Set if this rank's exception has gone on while others were still in the run.
+        # Set if this rank's exception has propagated while others were still in the run.
         self._unconfirmed: Cause | None = None
         # Set once this rank has heard that it is late.
         self._calls_when_told: dict[str, int] | None = None
@@ -149,7 +134,7 @@ class RunEndAgreement:
         has_called = is_late and (
             self._foreign.program.may_be_in_collective() or control.tracker.pending() or self._has_called_torch_since()
         )
-        # The program may have ended its run meanwhile, and have gone on to other calls.
+        # The program may have ended its run meanwhile, and have moved on to other calls.
         if (has_called or self._is_ahead_of(cause.ranks[0], progress)) and run > self._ended:
             control.publish(store, cause)
         return True

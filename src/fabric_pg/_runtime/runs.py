@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import threading
+from collections.abc import Collection
 
 import torch.distributed as dist
 from torch.distributed import Store
@@ -22,8 +23,7 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log, logging_errors
 from fabric_pg._process.threads import Task
 from fabric_pg._runtime.generation import Generation
-from fabric_pg._runtime.recovery import recover
-from fabric_pg._runtime.run_end import RUN_COUNTER
+from fabric_pg._runtime.recovery import Recovery, recover
 from fabric_pg._runtime.runtime import Runtime
 from fabric_pg._runtime.world import on_default_group
 
@@ -35,6 +35,8 @@ class _History:
     """The runs on several ranks. Process-wide, like the default group on which they all run."""
 
     def __init__(self) -> None:
+        # The attempts at a run so far.
+        self.count = 0
         self.latest: Runtime | None = None
         # Those that may be open, each with a number that is the same on all ranks.
         self.runtimes: dict[Runtime, int] = {}
@@ -60,7 +62,16 @@ def is_on_fewer_ranks(size: int) -> bool:
 
 def count_run() -> None:
     """For every attempt at a run, also one that raises before the ranks meet."""
-    RUN_COUNTER.advance()
+    _history.count += 1
+
+
+def recover_and_restart(
+    runtime: Runtime, min_ranks: int, timeout: float, kept_groups: Collection[str] | None = None, may_stop: bool = False
+) -> Recovery | None:
+    """`recover`, for the program. The ranks then count their runs anew, wherever each has been."""
+    if (recovery := recover(runtime, min_ranks, timeout, kept_groups, may_stop)) is not None:
+        _history.count = 0
+    return recovery
 
 
 def prepare_for_run(runtime: Runtime, size: int) -> list[Store | None]:
@@ -84,7 +95,7 @@ def prepare_for_run(runtime: Runtime, size: int) -> list[Store | None]:
         last.generation.run_end.stop_unwinding()
         if last.generation.process_groups.is_outdated or not dist.is_initialized():
             # The ranks of a new default group may have made different runs before it.
-            RUN_COUNTER.reset(1)
+            _history.count = 1
         if is_last_open and last.is_open:
             _close_abandoned(last.generation, runtime)
     return stores
@@ -169,7 +180,7 @@ def _meet_after_last_run(runtime: Runtime) -> bool:
 
 
 def _require_same_run(generation: Generation) -> None:
-    texts = generation.exchange("the start of a new run", f"starts run {RUN_COUNTER.count}")
+    texts = generation.exchange("the start of a new run", f"starts run {_history.count}")
     if len(set(texts.values())) > 1:
         with generation.control.failure.delivering():
             generation.control.fail_and_raise(blame.for_disagreement(Reason.RUNS_DIFFER, texts, WORLD, "setup"))
@@ -189,7 +200,7 @@ def _close_abandoned(last: Generation, runtime: Runtime) -> None:
 
 def _recover_all(runtime: Runtime, failure: Cause) -> None:
     """Continuing with fewer ranks would change the run, so that takes a call of `recover()`."""
-    control, seconds, count = runtime.current.control, runtime.current.patience, RUN_COUNTER.count
+    control, seconds = runtime.current.control, runtime.current.patience
     control.failure.mark_delivered()
 
     def refusal(ranks: tuple[int, ...], how: str) -> PeerFailedError:
@@ -224,11 +235,10 @@ def _recover_all(runtime: Runtime, failure: Cause) -> None:
         raise refusal(error.ranks, f"is gone, or has not started one within {seconds:g} s") from None
     finally:
         is_done.set()
-        RUN_COUNTER.reset(count)
 
 
 def _fail_next_job(rank: int, cause: Cause) -> None:
     """Ranks that had left know of no failure, and wait for this one in a new job on the same store."""
     store = on_default_group(None, None).store
     assert store is not None
-    Task("store", lambda: ControlStore.of_next_job(store, rank).publish(cause)).poll(REAP_SECONDS)
+    Task("connect", lambda: ControlStore.of_next_job(store, rank).publish(cause)).poll(REAP_SECONDS)

@@ -58,6 +58,8 @@ class Runtime:
         self.is_stop_requested = False
         self.has_got_sigterm = False
         self._state = State.NEW
+        self._state_lock = threading.RLock()
+        self._set_up: Callable[[], object] | None = None
         self._recovery_timeouts: list[float] = []
         self._subscribers: weakref.WeakKeyDictionary[Any, Callable[[Runtime, Any], None]] = weakref.WeakKeyDictionary()
         self._retired: list[ProcessGroup] = []
@@ -73,9 +75,15 @@ class Runtime:
         return State.FAILED if State.FAILED in TRANSITIONS[state] and self.failure is not None else state
 
     def _enter(self, state: State) -> None:
-        """It does nothing if a failure or another thread's teardown has made the transition impossible."""
-        if state in TRANSITIONS[self.state]:
+        with self._state_lock:
+            assert state is self._state or state in TRANSITIONS[self.state], f"from {self.state} to {state}"
             self._state = state
+
+    def _enter_if_still(self, expected: State, state: State) -> None:
+        """For the end of a step that a failure, or another thread's teardown, may have overtaken."""
+        with self._state_lock:
+            if self.state is expected:
+                self._enter(state)
 
     def open(self, spec: WorldSpec, until: OpeningStage = OpeningStage.GROUPS) -> None:
         """The one way to open a job. Every rank calls it. A later call resumes where `until` has stopped this one."""
@@ -95,8 +103,8 @@ class Runtime:
                     self.generation = None
                 raise
             if until is OpeningStage.GROUPS:
-                self.origin = None
-                self._enter(State.RUNNING)
+                self.origin = self._set_up = None
+                self._enter_if_still(State.OPENING, State.RUNNING)
 
     def open_on(self, device: torch.device, is_alone: bool) -> None:
         """For a collective in `plugins`: on torch's default group, or alone without one."""
@@ -105,13 +113,12 @@ class Runtime:
 
     def open_on_demand(self) -> None:
         """At the first use of a collective that has no peers to wait for, or that borrows the default group."""
-        if self._state is not State.NEW:
-            return
-        with self.opening_lock:
-            if self._state is State.NEW and self.sole_device is not None:
-                self.open_on(self.sole_device, is_alone=True)
-            elif self.would_borrow:
-                self.open(on_default_group(self.settings.backend, self.settings.timeout))
+        if (
+            self._state is State.NEW
+            and self._set_up is not None
+            and (self.sole_device is not None or self.would_borrow)
+        ):
+            self._set_up()
 
     def close(self, error: BaseException | None = None, is_done: bool = False, is_exiting: bool = False) -> None:
         """In order, or by abort if the job has failed or `error` fails it. `is_done` says that the program ends."""
@@ -158,8 +165,7 @@ class Runtime:
             finally:
                 # Even after a failure: calls that were meant for some of the ranks must never go to all.
                 self.own_group = own_group if kept_groups is None or own_group in kept_groups else WORLD
-                if self._state is State.RECOVERING:
-                    self._enter(State.CLOSED)
+                self._enter_if_still(State.RECOVERING, State.CLOSED)
         for subscriber, notify in list(self._subscribers.items()) if self.is_open else ():
             notify(self, subscriber)
 
@@ -169,19 +175,23 @@ class Runtime:
 
     def _start_generation(self, spec: WorldSpec) -> None:
         last, settings = self.generation, self.settings
-        if spec.heritage is None:
+        if self.is_in_forked_child:
+            # The generation is the parent's, and stays open there.
+            self._enter(State.CLOSED)
+        if spec.handover is None:
             self.is_stop_requested &= last is None
             if self.membership and last and last.has_recovered_default_group and spec.default_group == "borrowed":
-                spec = replace(spec, heritage=last.bequeath(self.membership, lacks_default_group=False))
+                spec = replace(spec, handover=last.hand_over(self.membership, lacks_default_group=False))
             else:
                 self.membership = None
         if self.membership is not None:
             settings = settings.renumbered(self.membership.ranks_of)
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
-        self.generation = Generation(spec, settings, self.groups, self.request_stop, on_exit)
-        self.own_group = WORLD
-        self._enter(State.OPENING)
+        generation = Generation(spec, settings, self.groups, self.request_stop, on_exit)
+        with self._state_lock:
+            self.generation, self.own_group = generation, WORLD
+            self._enter(State.OPENING)
 
     # What it is now.
 
@@ -251,7 +261,7 @@ class Runtime:
     def why_not_open(self) -> Exception:
         if self.failure is not None:
             return self.failure.error()
-        if self._state is State.CLOSED:
+        if self._state is State.CLOSED or not self.groups.is_new:
             return GroupClosedError(
                 "The collective was torn down, and its groups are closed. That happens on `teardown()` and when "
                 "the launched function ends. Make the call earlier, or launch or `setup()` again."
@@ -283,6 +293,7 @@ class Runtime:
 
     def watch_gradients(self, ddp: DistributedDataParallel) -> None:
         """Every member of its process group calls this."""
+        # It has no reducer if all its parameters are in `delay_all_reduce_named_params`.
         if hasattr(ddp, "reducer") and backend_name(ddp.process_group) == "gloo":
             can_share = ddp.device_type == "cpu" and self.is_open
             shm = self.groups.factory.open_for_ddp(ddp.process_group) if can_share else None
@@ -333,6 +344,10 @@ class Runtime:
 
     def attach(self, sole_device: torch.device | None) -> None:
         self.is_attached, self.sole_device, self.origin = True, sole_device, None
+
+    def set_up_by(self, set_up: Callable[[], object]) -> None:
+        """The collective's `setup`, which a subclass may override. It is dropped once the groups are open."""
+        self._set_up = set_up
 
     def use_group(self, name: str) -> None:
         self.own_group = name

@@ -30,7 +30,7 @@ _LAUNCH_SECONDS = 60.0
 _FORMER_JOBS: "weakref.WeakKeyDictionary[ProcessGroup, tuple[Store, ProcessTable]]" = weakref.WeakKeyDictionary()
 
 
-class Heritage(NamedTuple):
+class Handover(NamedTuple):
     """What a generation after the first need not find out again."""
 
     generation: int
@@ -58,7 +58,7 @@ class WorldSpec:
     # Attached to Fabric or Trainer, a collective aborts every process group in the process.
     is_attached: bool = False
     device_type: str = "cpu"
-    heritage: Heritage | None = None
+    handover: Handover | None = None
     # Whether torch has made rank 0 wait until all ranks had connected to its store.
     all_have_connected: bool = False
     # Of the last job on the same default group.
@@ -73,13 +73,13 @@ class WorldSpec:
     @property
     def member_ids(self) -> list[int]:
         """The id of each rank, which is its rank in the first generation."""
-        return list(range(self.size)) if self.heritage is None else self.heritage.member_ids
+        return list(range(self.size)) if self.handover is None else self.handover.member_ids
 
     @property
     def store_host(self) -> int | None:
         """The rank whose end would be the store's end."""
         is_ours = self.store is not None and tcp_client_of(self.store) is not None and not _is_the_agents(self.store)
-        return 0 if is_ours or self.heritage is not None else None
+        return 0 if is_ours or self.handover is not None else None
 
     @property
     def main_address(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Collectives and messages on CUDA tensors, over the group's NCCL communicator."""
+"""Collectives and point-to-point calls on CUDA tensors, over the group's NCCL communicator."""
 
 import contextlib
 from collections.abc import Callable

@@ -19,7 +19,7 @@ FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def deliver(request: Request, pieces: Mapping[int, Tensor]) -> None:
-    """Copy or fold the bytes of each member into `request.takes`."""
+    """Copy or fold the bytes of each member into `request.receives`."""
     for member, target in request.receives.items():
         if not target.numel():
             continue

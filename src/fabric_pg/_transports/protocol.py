@@ -42,7 +42,7 @@ class Call:
     # Type and shape by member, for pieces that only their two ends know.
     sends: tuple[str, ...] = ()
     receives: tuple[str, ...] = ()
-    # Counts the group's collective calls from 1. Messages have none.
+    # Counts the group's collective calls from 1. Point-to-point calls have none.
     number: int | None = None
     source: str = ""
 
@@ -69,8 +69,8 @@ class Call:
 class Request:
     """The data movement of one call. Tensors are flat and contiguous, and members count within the group.
 
-    `gives` and `takes` say all: what goes to each member, and where each member's data belongs. With a
-    `reduction`, all of `takes` is one tensor, into which the pieces are folded. Without one, the tensors are
+    `sends` and `receives` say all: what goes to each member, and where each member's data belongs. With a
+    `reduction`, all of `receives` is one tensor, into which the pieces are folded. Without one, the tensors are
     bytes. `kind` and `root` let a transport choose a better algorithm than sending every piece.
     """
 

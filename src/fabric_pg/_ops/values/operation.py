@@ -40,7 +40,7 @@ class Operation:
         return Call(self.op, self.terms, source=self.source)
 
     def run(self, prepare: Callable[..., Plan[T]], *arguments: Any) -> T:
-        """`prepare` gets the channel and the arguments. The terms must cover all that its own call would."""
+        """`prepare` gets the communicator and the arguments. The terms must cover all that its own call would."""
         call = self.describe()
 
         def renamed() -> Plan[T]:

@@ -32,7 +32,7 @@ def collect(operation: Operation, obj: Any) -> list[Any]:
 
 
 def collect_within(operation: Operation, obj: Any) -> list[Any]:
-    """For an operation that may go on to further exchanges. This rank's entry is `obj` itself."""
+    """For an operation that may continue with further exchanges. This rank's entry is `obj` itself."""
     pickles, gpu, own = _exchange_pickles(operation, obj), pickling.own_gpu(), operation.comm.members.index
     return [obj if member == own else pickling.load(data, gpu) for member, data in enumerate(pickles)]
 

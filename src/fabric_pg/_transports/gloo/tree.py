@@ -32,11 +32,9 @@ Parts = list[bytes | memoryview]
 class Tree:
     """Each member's subtree is a run of ranks that begins with its own, so the strings stay in order."""
 
-    def __init__(
-        self, rank: int, size: int, longest: int, native: Callable[[], Backend], messages: PointToPoint
-    ) -> None:
+    def __init__(self, rank: int, size: int, longest: int, native: Callable[[], Backend], p2p: PointToPoint) -> None:
         self._native = native
-        self._p2p = messages
+        self._p2p = p2p
         parent, subtrees = _place_in_tree(rank, size)
         self._from_parent = [] if parent is None else [_Inbox(parent, size * longest)]
         self._from_children = [_Inbox(ranks.start, len(ranks) * longest) for ranks in subtrees]
@@ -106,12 +104,12 @@ class _Arrival:
     """A message cannot be polled, but its buffer can be watched. After a while a thread takes over the waiting."""
 
     def __init__(
-        self, inboxes: list[_Inbox], seal: bytes, receipts: list[NativeWork], timeout: timedelta, messages: PointToPoint
+        self, inboxes: list[_Inbox], seal: bytes, receipts: list[NativeWork], timeout: timedelta, p2p: PointToPoint
     ) -> None:
         self._inboxes = inboxes
         self._seal = seal
         self._complete = functools.partial(_complete, receipts, timeout)
-        self._p2p = messages
+        self._p2p = p2p
         self._thread: Transfer | None = None
 
     def poll(self, seconds: float) -> bool:

@@ -38,28 +38,28 @@ static uint64_t hash_piece(size_t giver, size_t taker, size_t length) {
 }
 
 static bool fits_fold(const Script *script, size_t rank, size_t size) {
-    const Piece total = script->takes[rank];
+    const Piece total = script->receives[rank];
     for (size_t member = 0; member < size; member++) {
-        const Piece give = script->gives[member], take = script->takes[member];
+        const Piece give = script->sends[member], take = script->receives[member];
         if (take.buffer != total.buffer || take.length != total.length) return false;
         if (script->pattern == ALL_REDUCE && (give.buffer != total.buffer || give.length != total.length)) return false;
     }
-    return script->gives[rank].length == total.length && total.length % script->fold->width == 0;
+    return script->sends[rank].length == total.length && total.length % script->fold->width == 0;
 }
 
 bool script_complete(Script *script, size_t rank, size_t size) {
-    const size_t own = script->takes[rank].length;
+    const size_t own = script->receives[rank].length;
     if (script->fold && !fits_fold(script, rank, size)) return false;
-    if (own && own != script->gives[rank].length) return false;
+    if (own && own != script->sends[rank].length) return false;
     size_t longest = 0;
     script->packing = script->pattern == REDUCE_SCATTER ? ONE_EACH : ONE_FOR_ALL;
     script->common = (Piece){0, 0};
     for (size_t member = 0; member < size; member++) {
-        const Piece piece = script->gives[member];
+        const Piece piece = script->sends[member];
         if (member == rank) continue;
         /* The giver adds and the taker subtracts, so the members' sum is zero if all lengths match. */
         script->balance += hash_piece(rank, member, piece.length);
-        script->balance -= hash_piece(member, rank, script->takes[member].length);
+        script->balance -= hash_piece(member, rank, script->receives[member].length);
         if (!piece.length) continue;
         if (longest && (piece.buffer != script->common.buffer || piece.length != longest)) script->packing = ONE_EACH;
         if (piece.length > longest) script->common = piece, longest = piece.length;
@@ -124,7 +124,7 @@ static void fill_slot(const Exchange *exchange, Segment *segment) {
         copy_out(slot->data, window(exchange, script->common, round * SLOT_BYTES, SLOT_BYTES));
     for (size_t member = 0; script->packing != ONE_FOR_ALL && member < segment->size; member++) {
         if (member == segment->rank) continue;
-        Span part = script->packing == ONE_EACH ? window(exchange, script->gives[member], round * stripe, stripe)
+        Span part = script->packing == ONE_EACH ? window(exchange, script->sends[member], round * stripe, stripe)
                                                 : share_of(exchange, segment, member, round);
         copy_out(slot->data + member * stripe, part);
     }
@@ -137,7 +137,7 @@ static bool is_sound(const Script *script, const Header *header, size_t member, 
     const bool is_known = script->fold ? header->packing == script->packing
                                        : header->packing == ONE_FOR_ALL || header->packing == ONE_EACH;
     if (script->pattern == ALL_REDUCE) return is_known && header->rounds == script->rounds;
-    return is_known && header->rounds >= divide_up(script->takes[member].length, width_of(header->packing, size));
+    return is_known && header->rounds >= divide_up(script->receives[member].length, width_of(header->packing, size));
 }
 
 /* All members read the same headers, and so come to the same verdict. */
@@ -183,7 +183,8 @@ static void take_pieces(const Exchange *exchange, const Segment *segment) {
     for (size_t member = 0, width; member < segment->size; member++) {
         if (member == segment->rank) continue;
         const unsigned char *part = find_part(exchange, segment, member, &width);
-        deliver(script->takes[member], window(exchange, script->takes[member], exchange->round * width, width), part);
+        const Piece piece = script->receives[member];
+        deliver(piece, window(exchange, piece, exchange->round * width, width), part);
     }
 }
 
@@ -193,14 +194,14 @@ static void fold_pieces(const Exchange *exchange, const Segment *segment) {
     size_t width = 0;
     for (size_t member = 0; member < segment->size; member++)
         if (member != segment->rank) parts[member] = find_part(exchange, segment, member, &width);
-    const Span total = window(exchange, script->takes[segment->rank], exchange->round * width, width);
-    parts[segment->rank] = window(exchange, script->gives[segment->rank], exchange->round * width, width).start;
+    const Span total = window(exchange, script->receives[segment->rank], exchange->round * width, width);
+    parts[segment->rank] = window(exchange, script->sends[segment->rank], exchange->round * width, width).start;
     if (total.length) fold_bytes(script->fold, total.start, parts, segment->size, total.length);
 }
 
 /* A share in each round, so that no step is long. */
 static void keep_own_piece(const Exchange *exchange, size_t rank) {
-    const Piece give = exchange->script->gives[rank], take = exchange->script->takes[rank];
+    const Piece give = exchange->script->sends[rank], take = exchange->script->receives[rank];
     const size_t width = divide_up(take.length, exchange->rounds), start = exchange->round * width;
     const Span target = window(exchange, take, start, width), source = window(exchange, give, start, width);
     if (target.start != source.start) deliver(take, target, source.start);

@@ -20,10 +20,10 @@ typedef struct {
     /* What the members must agree on. The balances must add up to zero. */
     uint64_t digest, balance;
     Pattern pattern;
-    /* NULL for a MOVE. With one, all of `takes` is the same piece. */
+    /* NULL for a MOVE. With one, all of `receives` is the same piece. */
     const Fold *fold;
     /* By member. */
-    Piece *gives, *takes;
+    Piece *sends, *receives;
     /* The rest is set by `script_complete`. */
     uint32_t packing, rounds;
     /* With `ONE_FOR_ALL`, what the others get. */

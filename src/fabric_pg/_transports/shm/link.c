@@ -131,8 +131,8 @@ static PyObject *prepare(Link *link, PyObject *args) {
     if (prepared == NULL) return PyErr_NoMemory();
     *prepared = (Prepared){.members = size};
     Script *script = &prepared->script;
-    *script = (Script){.digest = digest, .balance = balance, .gives = prepared->pieces};
-    script->takes = prepared->pieces + size;
+    *script = (Script){.digest = digest, .balance = balance, .sends = prepared->pieces};
+    script->receives = prepared->pieces + size;
     if (read_pieces(prepared, pieces)) {
         if (choose_fold(script, kind, op, dtype) && script_complete(script, link->segment.rank, size))
             capsule = PyCapsule_New(prepared, CAPSULE, free_prepared);

@@ -165,4 +165,6 @@ static PyMethodDef METHODS[] = {
 static PyType_Slot SLOTS[] = {
     {Py_tp_new, new_replayer}, {Py_tp_dealloc, free_replayer}, {Py_tp_methods, METHODS}, {0, NULL}};
 
-PyType_Spec REPLAYER_SPEC = {"fabric_pg._transports.shm._native.Replayer", sizeof(Replayer), 0, Py_TPFLAGS_DEFAULT, SLOTS};
+PyType_Spec REPLAYER_SPEC = {
+    "fabric_pg._transports.shm._native.Replayer", sizeof(Replayer), 0, Py_TPFLAGS_DEFAULT, SLOTS,
+};
