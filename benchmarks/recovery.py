@@ -91,10 +91,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=30)
     parser.add_argument("--in-a-row", type=int, default=200)
+    parser.add_argument("--freeze", action="store_true", help="call gc.freeze() before the launch")
     arguments, chance = parser.parse_args(), random.Random(0)
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     TorchCollective()
+    if arguments.freeze:
+        gc.freeze()
     print("| Fault | Median, ms | Worst, ms |\n|---|---|---|")
     for fault, victims in FAULTS.items():
         trials = [(chance.choice(victims), chance.uniform(0.1, 0.3)) for _ in range(arguments.trials)]
