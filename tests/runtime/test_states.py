@@ -4,8 +4,9 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from harness import in_processes, isolated, on_ranks, stay_away
-from models import Model, new_fabric, new_trainer
+from harness import ROOT, in_processes, isolated, on_ranks, stay_away
+from models import new_fabric
+from running import python
 
 from fabric_pg import TorchCollective
 from fabric_pg._runtime.states import State
@@ -61,16 +62,16 @@ def test_a_closed_collective_opens_again_and_forgets_its_failure():
     assert collective.status().failure is None
 
 
-@isolated
 def test_a_collective_that_is_open_on_one_device_opens_again_in_forked_workers(tmp_path):
-    class Counts(Model):
-        def teardown(self, stage):
-            (tmp_path / f"{self.global_rank} of {self.trainer.collective.sum(1)}").touch()
-
-    collective = TorchCollective()
-    new_trainer(1, plugin=collective).fit(Counts())
-    new_trainer(2, plugin=collective, strategy="ddp_fork").fit(Counts())
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 1", "0 of 2", "1 of 2"]
+    (tmp_path / "job.py").write_text(
+        "from models import Model, TorchCollective, new_trainer\n"
+        "collective = TorchCollective()\n"
+        "new_trainer(1, plugin=collective).fit(Model())\n"
+        "new_trainer(2, plugin=collective, strategy='ddp_fork').fit(Model())\n"
+    )
+    code, output = python("job.py", cwd=tmp_path, PYTHONPATH=str(ROOT / "tests/support"))
+    assert code == 0, output
+    assert all(f"rank {rank} counted {size}" in output for rank, size in ((0, 1), (0, 2), (1, 2))), output
 
 
 def test_a_forked_child_of_a_rank_may_set_up_a_job_of_its_own():
