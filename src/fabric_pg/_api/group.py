@@ -77,7 +77,7 @@ class Group(Operations):
         runtime = self._bound_runtime()
         table = runtime.groups
         is_current = self._name in table.comms and self._epoch >= table.epochs[self._name]
-        if table.is_open and not runtime.is_in_forked_child and is_current and self._name not in BUILT_IN:
+        if runtime.has_open_groups and is_current and self._name not in BUILT_IN:
             table.destroy([self._name])
         return self
 

@@ -43,4 +43,4 @@ def _find(uid: str) -> Runtime | None:
 
 
 def _open_runtimes() -> list[Runtime]:
-    return [runtime for runtime in list(_LIVE.values()) if runtime.groups.is_open and not runtime.is_in_forked_child]
+    return [runtime for runtime in list(_LIVE.values()) if runtime.has_open_groups]

@@ -102,8 +102,7 @@ class Status:
 
 def snapshot(runtime: Runtime) -> Status:
     generation, failure = runtime.generation, runtime.failure
-    is_open = runtime.groups.is_open and not runtime.is_in_forked_child
-    pending = tuple(map(_describe_op, runtime.current.control.tracker.pending())) if is_open else ()
+    pending = tuple(map(_describe_op, runtime.current.control.tracker.pending())) if runtime.has_open_groups else ()
     groups = Groups(tuple(_describe_group(comm, pending) for comm in list(runtime.groups.comms.values())))
     number = 0 if generation is None else generation.number
     return Status(groups, pending, None if failure is None else failure.message, runtime.is_stop_requested, number)

@@ -122,7 +122,7 @@ class Runtime:
 
     def close(self, error: BaseException | None = None, is_done: bool = False, is_exiting: bool = False) -> None:
         """In order, or by abort if the job has failed or `error` fails it. `is_done` says that the program ends."""
-        if self.generation is None or not self.generation.control.is_own_process:
+        if self.generation is None or self.is_in_forked_child:
             return
         was_open = self.is_open
         self._enter(State.CLOSED)
@@ -208,6 +208,11 @@ class Runtime:
     def is_open(self) -> bool:
         """Whether it is OPENING, RUNNING or FAILED, and this is no forked child."""
         return self._state in (State.OPENING, State.RUNNING) and self.current.control.is_own_process
+
+    @property
+    def has_open_groups(self) -> bool:
+        """Unlike `is_open`, it is false until the ranks have met and the groups begin to open."""
+        return self.groups.is_open and not self.is_in_forked_child
 
     @property
     def is_open_or_failed(self) -> bool:
