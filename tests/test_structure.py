@@ -73,7 +73,9 @@ def test_the_design_names_only_files_that_exist():
 
 def test_lightnings_hooks_see_the_job_through_the_runtime_alone():
     inner = {"generation", "current", "control"}
-    assert [(name, node.attr) for name, node in nodes(ast.Attribute, "_lightning") if node.attr in inner] == []
+    reached = {ast.unparse(node) for _, node in nodes(ast.Attribute, "_lightning") if node.attr in inner}
+    # This one is Lightning's.
+    assert reached == {"progress.current"}
     used = {target for _, target in imports("_lightning") if target.startswith("_runtime.")}
     assert used == {"_runtime.runtime", "_runtime.runs", "_runtime.launch"}
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -16,8 +15,6 @@ TORCH_VERSION = str(torch.__version__)
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
-# Holds the frames that `not_compiled` puts between ours.
-DYNAMO_FOLDER = os.path.join(os.path.dirname(torch.__file__), "_dynamo")
 
 
 def not_compiled(function: F) -> F:
@@ -31,6 +28,10 @@ def skip_frame(function: F) -> F:
 
     skip_code(function.__code__)
     return function
+
+
+# Swaps the function that Dynamo calls for each new frame of this thread. None turns it off.
+set_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
@@ -57,6 +58,7 @@ FORWARD_AD: Any = torch.autograd.forward_ad
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
+without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 
 # `torch.inference_mode` without its Python wrapper, which costs several times as much.
 inference_mode: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(torch._C._InferenceMode, True)
@@ -72,8 +74,8 @@ PROFILER = torch.autograd.profiler
 
 
 def is_observed() -> bool:
-    """Whether a profiler or a mode, such as `CommDebugMode`, is watching the operators of this thread."""
-    return torch.autograd._profiler_enabled() or count_dispatch_modes() > 0  # type: ignore[attr-defined]
+    """Whether a profiler or a mode, such as `CommDebugMode`, is watching the operators."""
+    return PROFILER._is_profiler_enabled or count_dispatch_modes() > 0 or torch._C._is_torch_function_mode_enabled()
 
 
 # Lets autograd refuse a backward pass that needs these tensors' old values.
@@ -89,3 +91,24 @@ def run_after_backward(callback: Callable[[], None]) -> None:
     """Queue it behind the backward pass that is running on this thread. Without one, it never runs."""
     if torch._C._current_graph_task_id() != -1:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+_plain_keys: dict[int, bool] = {}
+
+
+def has_plain_keys(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor on the CPU or on CUDA, with no lazy negation and no transform around it."""
+    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_keys:
+        is_dense = (tensor.is_cpu or tensor.is_cuda) and tensor.layout is torch.strided and not tensor.is_quantized
+        is_lazy = tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor) or torch._is_functional_tensor(tensor)
+        _plain_keys[keys] = is_dense and not (is_lazy or tensor.is_nested or is_transformed(tensor))
+    return _plain_keys[keys]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_on_default_stream(device: torch.device) -> bool:
+    """`current_stream` takes ten times as long."""
+    return device.type == "cuda" and not torch._C._cuda_getCurrentRawStream(device.index)

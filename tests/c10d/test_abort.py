@@ -102,7 +102,7 @@ def test_abort_frees_torchs_own_calls_on_our_groups():
         group = collective[("world", "all")[collective.rank]].group
         return type(error_of(lambda: dist.all_reduce(torch.ones(1), group=group))[0])
 
-    assert on_ranks(work, 3, groups={"all": [0, 1, 2]}) == [RuntimeError, RuntimeError, None]
+    assert on_ranks(work, 3, groups={"all": [0, 1, 2]}) == [AbortedError, AbortedError, None]
 
 
 def test_a_collective_that_stands_alone_aborts_only_its_own():

@@ -7,7 +7,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import endings_of_processes, error_of, fake, in_processes, needs, needs_recorder, stay_away
+from fake_nccl import take_gloo_for_nccl
+from harness import endings_of_processes, error_of, fake, in_processes, needs, stay_away
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Model, new_fabric, new_trainer
 
@@ -16,7 +17,6 @@ from fabric_pg._c10d.abort import close_sockets
 from fabric_pg._c10d.backends import count_calls, nccl_error
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
 from fabric_pg._comm import fence
-from fabric_pg._foreign import calls
 from fabric_pg._process.clock import Deadline
 
 
@@ -25,7 +25,7 @@ class Gpu:
 
     def __init__(self):
         self.queued, self.error = [], None
-        calls.is_nccl = lambda backend: True
+        take_gloo_for_nccl()
         fake(nccl_error, lambda backend: self.error)
         fence.StreamEvent = lambda: self
         # Gloo is aborted by a receive, which it counts as a call. NCCL's abort leaves the count as it is.
@@ -114,7 +114,6 @@ def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off
     assert os.listdir(tmp_path) == saved
 
 
-@needs_recorder
 def test_the_monitor_acts_on_the_watchdogs_timeout():
     def train(fabric):
         gpu = Gpu()

@@ -127,8 +127,8 @@ def break_the_look_at_the_program():
     sys._current_frames = broken
 
 
-def break_the_recorder():
-    torch._C._distributed_c10d._dump_fr_trace = broken
+def break_the_stacks():
+    sys._current_frames = broken
 
 
 def break_the_look_at_processes():
@@ -139,10 +139,10 @@ def break_the_log():
     logging.getLogger("fabric_pg").addFilter(lambda record: record.levelno != logging.WARNING or broken())
 
 
-FAULTS = [break_the_look_at_the_program, break_the_recorder, break_the_look_at_processes, break_the_log]
+FAULTS = [break_the_look_at_the_program, break_the_stacks, break_the_look_at_processes, break_the_log]
 
 
-@pytest.mark.sample("break_the_recorder")
+@pytest.mark.sample("break_the_stacks")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_error_in_diagnostics_leaves_a_healthy_job_alone(fault, caplog):
     def work(collective):

@@ -6,16 +6,15 @@ import logging
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import DEADLINE, FOREVER, error_of, in_processes, logged, needs_recorder, on_ranks, stay_away
+from harness import FOREVER, error_of, in_processes, logged, on_ranks, stay_away
 from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
-from fabric_pg._foreign.stack import ProgramThread
 from fabric_pg._process.clock import Deadline
+from fabric_pg._process.stacks import ProgramThread, threads_at_work
 from fabric_pg._process.threads import Task
 
 
@@ -47,7 +46,7 @@ def test_the_warning_shows_a_cycle_and_the_timeout_spares_a_bystander(caplog):
         assert "cycle: 0 -> 1 -> 0" in warning or "cycle: 1 -> 0 -> 1" in warning
 
 
-@pytest.mark.parametrize("wait", [pytest.param("barrier", marks=needs_recorder), "backward"])
+@pytest.mark.parametrize("wait", ["barrier", "backward"])
 def test_a_long_wait_in_lightning_warns_too(wait, caplog):
     def train(fabric):
         model = fabric.setup(torch.nn.Linear(1, 1))
@@ -142,34 +141,13 @@ def test_the_profiler_shows_each_call():
     assert in_processes(lambda _: work(TorchCollective().setup()), 2) == [labels] * 2
 
 
-@pytest.mark.parametrize(
-    ("source", "line", "expected"),
-    [("work.wait()", 1, True), ("(\n  work\n).wait(\n  True,\n)", 3, True), ("work.wait\nwork.other()", 2, False)],
-)
-def test_a_wait_is_recognised_without_a_source_file(source, line, expected):
-    program, lock, seen = ProgramThread(), threading.Lock(), []
-
-    def look():
-        deadline = Deadline(DEADLINE)
-        while program.line() != f"<string>:{line}" and deadline.remaining:
-            time.sleep(0.01)
-        seen.append(program.may_await_work())
-        lock.release()
-
-    lock.acquire()
-    looker = Task("looker", look)
-    exec(source, {"work": SimpleNamespace(wait=lock.acquire, other=lock.acquire)})
-    assert looker.poll(DEADLINE)
-    assert seen == [expected]
-
-
 def test_looking_at_a_running_program_does_not_crash_it():
     def work(_):
         program, deadline = ProgramThread(), Deadline(2)
 
         def look():
             while deadline.remaining:
-                program.line(), program.rough_position()
+                program.line(), threads_at_work()
 
         def descend(depth):
             return [descend(depth - 1) for _ in range(2)] if depth else sum(it for it in range(50))

@@ -10,17 +10,18 @@ from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError
 from fabric_pg._diagnosis import blame, stalls
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
-from fabric_pg._transports.protocol import Call
+from fabric_pg._transports.protocol import NOWHERE, Call
 
 
 def call(number=1, peers=(0, 1, 2, 3), key="world", op="barrier", **fields):
     record = {"group": key, "key": key, "op": op, "call": f"{op}()", "source": "train.py:1", "number": number}
+    record |= {"api": "", "moment": NOWHERE, "is_foreign": False}
     return record | {"peers": list(peers), "blocking": True, "needs_one_peer": False} | fields
 
 
 def report(*pending, entered=None, **fields):
     entered = {"world": 0, **{op["key"]: op["number"] or 0 for op in pending}, **(entered or {})}
-    defaults = {"answers": 1, "has_left": False, "has_finished": False, "error": None, "line": "", "history": {}}
+    defaults = {"answers": 1, "has_left": False, "has_finished": False, "error": None, "line": "", "moment": NOWHERE}
     return defaults | {"entered": entered, "pending": list(pending)} | fields
 
 
@@ -50,14 +51,6 @@ def test_of_a_cycle_the_rank_in_another_call_is_at_fault():
 
 def test_nobody_is_blamed_if_all_have_arrived():
     assert stalls.for_timeout(0, call(), 30, {rank: report(call()) for rank in range(4)}).ranks == ()
-
-
-def test_torchs_calls_are_compared_by_their_history():
-    names = ["all_reduce", "all_reduce", "broadcast", "all_reduce"]
-    reports = {rank: report(call(3), history={"world": ["barrier", name]}) for rank, name in enumerate(names)}
-    cause = stalls.for_timeout(0, call(3), 30, reports)
-    assert cause.ranks == (2,)
-    assert "different torch.distributed collectives at sequence number 3" in cause.message
 
 
 def test_only_a_rank_that_left_without_making_the_call_is_blamed():

@@ -21,10 +21,8 @@ from harness import (
     endings_of_processes,
     error_of,
     event,
-    fake,
     in_processes,
     logged,
-    needs_recorder,
     soon,
     stay_away,
 )
@@ -35,8 +33,6 @@ from waits import WAITS, backward, rank_zero_first
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError
 from fabric_pg._c10d.backends import backends_of, count_calls
-from fabric_pg._c10d.tables import unregister
-from fabric_pg._foreign.recorder import recorded_calls
 
 pytestmark = pytest.mark.usefixtures("either_transport")
 
@@ -100,7 +96,6 @@ def test_backward_raises_even_if_no_socket_closes():
 
 
 @pytest.mark.sample("shm-backward")
-@needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "backward", "plain"])
 def test_torchs_own_timeout_names_the_rank_that_never_arrived(wait):
     def train(fabric):
@@ -116,7 +111,6 @@ def test_torchs_own_timeout_names_the_rank_that_never_arrived(wait):
     assert "timed out after 2 s" in str(endings[0].error)
 
 
-@needs_recorder
 def test_a_chain_leads_through_torchs_calls():
     def train(fabric):
         theirs = dist.new_group([1, 2])
@@ -132,7 +126,6 @@ def test_a_chain_leads_through_torchs_calls():
     assert "rank 2: at harness.py:" in str(endings[0].error)
 
 
-@needs_recorder
 @pytest.mark.parametrize("wait", ["barrier", "all_reduce"])
 def test_our_barrier_against_lightnings_call_is_a_cycle(wait):
     def train(fabric):
@@ -143,22 +136,17 @@ def test_our_barrier_against_lightnings_call_is_a_cycle(wait):
     assert "cycle: 0 -> 1 -> 0" in str(endings[0].error)
 
 
-@needs_recorder
 @pytest.mark.parametrize("stray", ["ours", "lightning's"])
-def test_a_stray_barrier_against_backward_blames_no_bystander(stray, either_transport):
+def test_a_stray_barrier_against_backward_blames_no_bystander(stray):
     def train(fabric):
         call = backward(fabric)
-        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=2))
         if fabric.global_rank == 1:
             fabric.collective.barrier() if stray == "ours" else fabric.barrier()
         call()
 
     error = endings_of_processes(lambda _: new_fabric(3).launch(train), 3)[0].error
-    assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
-    if stray == "ours" or either_transport == "shm":
-        assert "in a cycle" in str(error)
-    else:
-        assert re.search(r"ranks 0, 2 +all_reduce .*\n  rank 1 +barrier +test_torch_calls.py", str(error))
+    assert (type(error), error.ranks) == (MismatchError, (1,))
+    assert re.search(r"ranks 0, 2 +DDP's gradient all-reduce .*\n  rank 1 .*test_torch_calls.py.* barrier", str(error))
 
 
 def test_the_stores_host_is_missed_although_its_child_holds_its_sockets():
@@ -177,16 +165,6 @@ def test_the_stores_host_is_missed_although_its_child_holds_its_sockets():
     assert verdicts(endings_of_processes(lambda _: new_fabric().launch(train), 2))[1] == (PeerFailedError, (0,))
 
 
-def test_a_group_that_is_destroyed_during_an_inquiry_is_left_out():
-    def train(fabric):
-        dist.barrier(doomed := dist.new_group([0, 1]))
-        fake(recorded_calls, lambda: (recorded_calls(), unregister(doomed))[0])
-        return {call.record["group"] for call in fabric.collective._runtime.current.foreign.read()} - {"world"}
-
-    assert in_processes(lambda _: new_fabric().launch(train), 2) == [set(), set()]
-
-
-@needs_recorder
 def test_a_rank_whose_function_has_returned_is_not_waited_for():
     freed = event()
 
@@ -272,7 +250,7 @@ def test_a_killed_rank_is_named_in_fit_and_the_hooks_run():
 
 @pytest.mark.sample("shm-plain", "shm-hook")
 @pytest.mark.parametrize("variant", ["plain", "sparse", "unused", "static", "hook", "join"])
-def test_ddp_computes_the_same_as_without_the_plugin(variant, either_transport):
+def test_ddp_computes_the_same_as_without_the_plugin(variant):
     options = {"unused": {"find_unused_parameters": True}, "static": {"static_graph": True}}.get(variant, {})
 
     def train(fabric):
@@ -293,8 +271,8 @@ def test_ddp_computes_the_same_as_without_the_plugin(variant, either_transport):
     stock = in_processes(
         lambda _: L.Fabric(accelerator="cpu", strategy=DDPStrategy(**options), devices=3).launch(train), 3
     )
-    # Shared memory adds in another order.
-    torch.testing.assert_close(ours, stock, atol=0, rtol=1e-5 * (either_transport == "shm"))
+    # Our transports add in another order, and shared memory rounds fp16 only once.
+    torch.testing.assert_close(ours, stock, atol=0, rtol=2e-3 if variant == "hook" else 1e-5)
 
 
 def test_two_models_in_one_backward_pass_keep_their_gradients_apart():
@@ -322,7 +300,7 @@ def test_ddp_leaves_gloo_out_where_it_can(hook, either_transport):
         fabric.backward(loss)
         return model.weight.grad.item(), count_calls(gloo) - before
 
-    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, bool(hook) or either_transport == "tcp")] * 2
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, bool(hook) and either_transport == "tcp")] * 2
 
 
 def test_a_ddp_module_can_be_copied_saved_and_freed():

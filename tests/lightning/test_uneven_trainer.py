@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from models import QUIET
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric_pg import CollectiveTimeoutError, TorchCollective
+from fabric_pg import MismatchError, TorchCollective
 
 needs_meeting = needs("lightning>=2.5.2", "the meeting before each step")
 
@@ -136,7 +136,7 @@ def test_a_call_on_one_rank_alone_is_never_taken_for_the_agreement(stray, either
         trainer = new_trainer([TorchCollective()], strategy=DDPStrategy(timeout=timedelta(seconds=5)))
         trainer.fit(Net(on_train_batch_end=lambda it: rank and stray(it)), DataLoader(Stream(8)))
 
-    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [CollectiveTimeoutError] * 2
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [MismatchError] * 2
 
 
 @needs_meeting

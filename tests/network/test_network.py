@@ -232,7 +232,8 @@ def test_lazy_ranks_connect_on_first_use(variable, argument, is_lazy):
         fabric.collective.barrier()
         before = count()
         fabric.collective.barrier()
-        torch.distributed.all_to_all_single(taken := torch.zeros(4), torch.ones(4))
+        gloo = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+        gloo.alltoall_base(taken := torch.zeros(4), torch.ones(4), [], []).wait()
         grew = count() > before
         fabric.collective.teardown()
         return taken.sum().item(), grew

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from harness import ROOT, endings_of_processes, error_of, has, in_processes, isolated
 from lightning.fabric.strategies.launchers import subprocess_script
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from models import Model, new_fabric, new_trainer
 from running import python
 from torch.distributed import distributed_c10d
-from torch.nn.parallel import DistributedDataParallel
-from torchmetrics import MetricCollection, SumMetric
+from torchmetrics import Metric, MetricCollection, SumMetric
 from torchmetrics.wrappers import MinMaxMetric
 
 from fabric_pg import PeerFailedError, TorchCollective
@@ -87,10 +87,10 @@ def test_a_recovery_that_cannot_renumber_raises(patch):
         (Patch.INFINITE_BARRIER, "lightning.fabric.fabric", with_fabric),
         (Patch.INFINITE_BARRIER, "lightning.pytorch.trainer.connectors.data_connector", with_trainer),
         (Patch.SYNC_MODULE_STATES, "lightning.pytorch.strategies.ddp", with_trainer),
+        (Patch.LOG_STEP, _ResultCollection, with_trainer),
+        (Patch.LOG_EPOCH, _ResultCollection, with_trainer),
+        (Patch.METRIC_SYNC_DIST, Metric, with_fabric),
         (Patch.RENDEZVOUS, distributed_c10d.__name__, with_fabric),
-        (Patch.DDP_PRE_FORWARD, DistributedDataParallel, with_fabric),
-        (Patch.DDP_POST_FORWARD, DistributedDataParallel, with_fabric),
-        (Patch.DDP_BROADCAST, DistributedDataParallel, with_fabric),
     ],
 )
 def test_a_missing_name_in_a_module_or_class_is_named(patch, holder, program):
@@ -114,7 +114,7 @@ def test_an_observer_that_cannot_be_supervised_is_named(tmp_path):
     assert (code, "has no `_ChildProcessObserver._run`" in output) == (1, True), output
 
 
-@pytest.mark.parametrize("patch", [patch for patch in Patch if patch.library == "torchmetrics"], ids=str)
+@pytest.mark.parametrize("patch", [patch for patch in Patch if patch.root in ("metric", "collection")], ids=str)
 @isolated
 def test_a_missing_method_of_a_metric_is_named(patch):
     metrics = MetricCollection([MinMaxMetric(SumMetric())])
@@ -122,7 +122,7 @@ def test_a_missing_method_of_a_metric_is_named(patch):
     assert_refused(patch, error_of(lambda: TorchCollective().bind_metric(metrics))[0])
 
 
-def test_only_the_connectors_stay_patched_after_a_job():
+def test_the_strategies_and_gloo_do_not_stay_patched_after_a_job():
     def snapshot():
         classes = (L.fabric.strategies.DDPStrategy, L.fabric.strategies.ParallelStrategy, dist.ProcessGroupGloo)
         found = {(kind, name): value for kind in classes for name, value in vars(kind).items()}

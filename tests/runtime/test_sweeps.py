@@ -20,7 +20,6 @@ from harness import (
     error_of,
     free_port,
     in_processes,
-    needs_recorder,
 )
 from models import QUIET
 from running import python
@@ -128,7 +127,6 @@ def test_a_sweep_goes_on_after_trials_in_which_one_rank_raises(run, kind):
     assert in_processes(sweep, 2) == [[Pruned, PeerFailedError], [PeerFailedError, Pruned]]
 
 
-@needs_recorder
 @pytest.mark.parametrize("kind", ["same", "new"])
 def test_a_sweep_goes_on_after_a_rank_was_freed_from_a_call_of_torchs(kind):
     def sweep(rank):
@@ -242,7 +240,6 @@ def test_a_rank_that_had_left_the_failed_job_does_not_wait_for_the_others():
     assert in_processes(sweep, 3) == [(PeerFailedError, (1,))] * 3
 
 
-@needs_recorder
 def test_torchs_messages_do_not_put_the_ranks_out_of_step():
     def train(fabric):
         fabric.barrier()

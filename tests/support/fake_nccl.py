@@ -7,8 +7,11 @@ import torch.distributed as dist
 from harness import fake
 
 from fabric_pg import TorchCollective
+from fabric_pg._c10d import door
 from fabric_pg._c10d.backends import has_nccl, new_gloo_backend, new_gloo_device, new_nccl_backend
 from fabric_pg._comm.cuda import CudaExecutor
+from fabric_pg._foreign import traffic
+from fabric_pg._runtime import process_groups
 from fabric_pg._transports.nccl import NcclTransport, StreamTransfer
 
 
@@ -21,6 +24,13 @@ def stand_in(collective, check="auto", blocks=True):
     if not blocks:
         StreamTransfer.order_stream = lambda transfer: None
     return comm
+
+
+def take_gloo_for_nccl():
+    """From now on the door leaves torch's calls to their backend, and checks them beside it."""
+    traffic.is_nccl = process_groups.is_nccl = lambda backend: True
+    for handler in door.handlers():
+        handler._routes.clear()
 
 
 def pretend_to_have_nccl(**arguments):

@@ -36,7 +36,6 @@ def needs(requirement, feature):
 
 
 needs_lazy = needs("torch>=2.8", "connecting lazily")
-needs_recorder = needs("torch>=2.8", "seeing torch's own Gloo calls")
 # It fails in torch 2.8 and before, for want of operations in Gloo. The versions between have not been tried.
 needs_fsdp = needs("torch>=2.13", "FSDP on the CPU")
 

@@ -34,7 +34,7 @@ HEARTBEAT_TIMEOUT, RECOVERY_TIMEOUT = 4, 8
 # The last two take seconds each.
 WEIGHTS = {"exception": 40, "mismatch": 25, "kill": 25, "freeze": 6, "cut": 12}
 # Only Gloo's timeout ends its wait for a lost member of a new group, or for a transfer that was cut off halfway.
-MAY_STAY_IN_GLOO = {"fabric_pg-connect", "fabric_pg-foreign-call", "fabric_pg-reaper"}
+MAY_STAY_IN_GLOO = {"fabric_pg-connect", "fabric_pg-reaper"}
 
 
 class Injected(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -109,6 +110,19 @@ def backends_of(group: ProcessGroup) -> list[Backend]:
     wrapped = (group._get_backend(device) for device in group._device_types)
     backends = (getattr(backend, "wrapped_pg", backend) for backend in wrapped)
     return list({id(backend): backend for backend in backends}.values())
+
+
+def backend_for(group: ProcessGroup, device_type: str) -> Backend | None:
+    """As in `backends_of`."""
+    if not any(device.type == device_type for device in group._device_types):
+        return None
+    backend = group._get_backend(torch.device(device_type))
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def is_broken_connection(text: str) -> bool:
+    """Gloo raises plain `RuntimeError`s."""
+    return bool(re.search(r"gloo/transport/|Application timeout caused pair closure|NCCL.*abort", text, re.I))
 
 
 def is_gloo(backend: Backend) -> bool:

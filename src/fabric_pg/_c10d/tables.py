@@ -28,6 +28,14 @@ def is_registered(group: ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
 
+def plain_gloo_default_group() -> ProcessGroup | None:
+    """The default group, if Gloo is its only backend and its calls are not being coalesced."""
+    world = distributed_c10d._world
+    group: ProcessGroup | None = world.default_pg
+    is_plain = world.pg_map.get(group, ("",))[0] == "gloo" and group not in world.pg_coalesce_state
+    return group if is_plain else None
+
+
 def register(group: ProcessGroup, store: Store, ranks: Sequence[int]) -> None:
     """Enter a group in torch's tables, where DDP, `DeviceMesh` and `torch.distributed.*` look it up."""
     world, name, backend = distributed_c10d._world, group.group_name, backend_name(group)

@@ -16,6 +16,10 @@ class CallQueue:
         self._busy = False
         self._worker: Task[None] | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
     def acquire_if_idle(self) -> bool:
         """Call it with the lock held. If it returns True, the caller runs its call and then calls `hand_on`."""
         was_busy, self._busy = self._busy, True

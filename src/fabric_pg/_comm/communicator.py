@@ -15,12 +15,13 @@ from fabric_pg._comm.counters import Counters, WaitTimer
 from fabric_pg._comm.cpu import CpuExecutor
 from fabric_pg._comm.cuda import CudaExecutor
 from fabric_pg._comm.members import Members
-from fabric_pg._comm.plan import Plan, calling_line
+from fabric_pg._comm.plan import Plan
 from fabric_pg._comm.plan_cache import PlanCache
 from fabric_pg._comm.work import Work
 from fabric_pg._compat import CPU
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._errors import GroupClosedError, GroupError, NotAMemberError
+from fabric_pg._process.stacks import calling_line
 from fabric_pg._transports.protocol import Capabilities
 
 T = TypeVar("T")

@@ -53,13 +53,13 @@ class CpuExecutor:
         request, peers = plan.request, self._members.ranks
         if request.is_p2p:
             peers = tuple(peers[member] for member in request.sends or request.receives)
-        return PendingOp(
-            self._members.name, self._key, plan.call, peers, seconds, blocking=not async_op, is_quiet=plan.is_quiet
-        )
+        name, is_quiet = self._members.name, plan.is_quiet
+        return PendingOp(name, self._key, plan.call, peers, seconds, not async_op, is_quiet, tag=request.tag)
 
     def run(self, plan: Plan[T], seconds: float) -> T:
         """Number the call and see it through: on this thread, unless other calls are ahead of it."""
         op, calls = self.new_op(plan, seconds, async_op=False), self._calls
+        op.hold_thread()
         if plan.request.is_p2p:
             return self._complete(plan, op, self._post(plan, op))
         with FailOnError(self.control, op), calls.lock:

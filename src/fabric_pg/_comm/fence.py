@@ -28,7 +28,9 @@ class StepFence:
         control: ControlPlane,
         comms: Callable[[], list[Communicator]],
         nccl_backends: Callable[[], list[Backend]],
+        await_foreign_checks: Callable[[], None],
     ) -> None:
+        self._await_foreign_checks = await_foreign_checks
         self._control = control
         self._comms = comms
         self._nccl_backends = nccl_backends
@@ -48,6 +50,7 @@ class StepFence:
         count, executors = self._count(backends), self._executors()
         for executor in executors:
             executor.await_checks()
+        self._await_foreign_checks()
         await_transfer(control, StreamEvent())
         has_open_calls = any(executor.may_be_busy for executor in executors)
         control.raise_if_failed_anywhere()

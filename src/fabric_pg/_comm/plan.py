@@ -1,29 +1,16 @@
 """An operation that is ready to run."""
 
-import contextlib
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Generic, TypeVar
 
 import torch
-import torchmetrics
 from torch import Tensor
 
-from fabric_pg._compat import CPU, DYNAMO_FOLDER, inference_mode, mark_written
+from fabric_pg._compat import CPU, inference_mode, mark_written
 from fabric_pg._transports.protocol import Call, Request, Transfer
 
 T = TypeVar("T")
-
-# What stands between the user's line and a call.
-_GO_BETWEENS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    torchmetrics.__path__[0] + os.sep,
-    DYNAMO_FOLDER,
-    contextlib.__file__,
-)
 
 
 @dataclass(slots=True)
@@ -40,14 +27,6 @@ class Plan(Generic[T]):
     after: Transfer | None = None
     # Whether a long wait is no reason for a warning.
     is_quiet: bool = False
-
-
-def calling_line() -> str:
-    """'train.py:88', for the line that has made the call."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_GO_BETWEENS):
-        frame = frame.f_back
-    return "" if frame is None else f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 
 @dataclass(slots=True)

@@ -17,11 +17,12 @@ from torch.distributed import ReduceOp
 from fabric_pg._comm.atomicity import all_or_nothing, begin_exchange
 from fabric_pg._comm.counters import Counters, WaitTimer
 from fabric_pg._comm.members import Members
-from fabric_pg._comm.plan import Finish, Plan, calling_line
+from fabric_pg._comm.plan import Finish, Plan
 from fabric_pg._compat import mark_written
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError, await_transfer
+from fabric_pg._process.stacks import calling_line
 from fabric_pg._transports.protocol import Call
 from fabric_pg._transports.shm import native
 from fabric_pg._transports.shm.transport import ShmTransport
@@ -130,6 +131,7 @@ class PlanCache:
         control, members, (record, number, result, _tensors, _) = self._control, self._members, self._unfinished[0]
         call = replace(record.call, number=number, source=calling_line())
         op = PendingOp(members.name, self._key, call, members.ranks, record.seconds)
+        op.hold_thread()
         try:
             with WaitTimer(control, self._counters, members.name, call.op), FailOnError(control, op, members.ranks):
                 self._unfinished.clear()

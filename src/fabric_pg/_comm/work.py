@@ -68,6 +68,7 @@ class CpuWork(Work[T]):
 
     def _result(self, host_waits: bool) -> T:
         if not self._outcome.poll(0):
+            self._op.hold_thread()
             with FailOnError(self._control, self._op):
                 await_transfer(self._control, self._outcome)
         return self._outcome.result()

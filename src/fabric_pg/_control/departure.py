@@ -30,7 +30,9 @@ def drain(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: 
         return
 
     def unfinished() -> list[PendingOp]:
-        return [op for op in control.tracker.pending() if op.key in groups]
+        # torch's messages do not depend on our transports.
+        ours = (op for op in control.tracker.pending() if op.call.number is not None or not op.is_foreign)
+        return [op for op in ours if op.key in groups]
 
     patience = deadline.remaining - min(deadline.remaining / 2, _ABORT_RESERVE_SECONDS) if patient else 0
     Deadline(patience).poll_until(lambda: control.has_failed or not unfinished())

@@ -134,7 +134,7 @@ class Heartbeat:
     def _expire_hopeless_receives(self, store: ControlStore) -> None:
         """A receive from any source is the one wait that no closed socket ends."""
         for op in self._control.tracker.tracked():
-            may_be_alone = op.needs_one_peer and store.departures() >= len(op.peers)
+            may_be_alone = op.needs_one_peer and not op.is_foreign and store.departures() >= len(op.peers)
             if may_be_alone and set(store.beats(op.peers).values()) == {LEFT}:
                 op.expire_within(0)
 

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import math
+import operator
 import time
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from fabric_pg._control.deadlock_check import DeadlockCheck
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.roll_call import full_roll_call, roll_call_seconds
 from fabric_pg._control.store import ControlStore
@@ -41,7 +43,8 @@ class StallInspector:
         self._control = control
         self._warn_after = warn_after or math.inf
         self._task: Task[None] | None = None
-        self._departures = DepartureCheck(control, "has_left")
+        self._departures = DepartureCheck(control)
+        self._deadlocks = DeadlockCheck(control, warns=warn_after is not None)
 
     def inspect(self, now: float) -> None:
         if self._task is not None and not self._task.poll(0):
@@ -83,9 +86,11 @@ class StallInspector:
                     if other.blocking:
                         other.silence()
                 return Inquiry(functools.partial(self._warn, op.record(), functools.partial(tracker.is_pending, op)))
+        if self._deadlocks.is_due(ops):
+            return Inquiry(self._deadlocks.run)
         overdue: set[object] = {id(op) for op in ops if op.blocked >= DEPARTURE_INTERVAL}
         return self._departures.inquiry(
-            now, overdue, lambda: [op.record() for op in tracker.pending() if op.call.number]
+            now, overdue, lambda: [op.record() for op in tracker.pending() if op.call.number or op.is_foreign]
         )
 
     def _time_out(self, op: PendingOp) -> None:
@@ -123,10 +128,8 @@ class StallInspector:
 class DepartureCheck:
     """Looks for awaited ranks that have left. NCCL may never notice, and Gloo only if it waits on their socket."""
 
-    def __init__(self, control: ControlPlane, state: Literal["has_left", "has_finished"]) -> None:
-        """A rank counts as gone once `state` is set in its last report."""
+    def __init__(self, control: ControlPlane) -> None:
         self._control = control
-        self._state = state
         self._due = 0.0
         self._seen: tuple[set[object], int] = (set(), 0)
 
@@ -144,9 +147,13 @@ class DepartureCheck:
             return
         self._seen = (overdue, departures)
         for call in calls():
-            if _is_first_to_ask(control, call, "departure", departures):
+            if (call["blocking"] or not call["is_foreign"]) and _is_first_to_ask(
+                control, call, "departure", departures
+            ):
                 reports = control.request(functools.partial(ControlStore.reports, ranks=call["peers"], is_full=True))
-                gone = {rank: report for rank, report in reports.items() if report[self._state]}
+                # A rank that has only torn its collective down can still make a call through torch.
+                is_gone = operator.itemgetter("has_finished" if call["is_foreign"] else "has_left")
+                gone = {rank: report for rank, report in reports.items() if is_gone(report)}
                 if cause := blame.for_departure(control.rank, call, gone):
                     control.fail_and_raise(cause)
 

@@ -1,11 +1,15 @@
 """Tracks this rank's progress: which calls it has entered, and which are pending."""
 
+import math
+import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fabric_pg._diagnosis.records import OpRecord, RankReport
 from fabric_pg._process import clock
-from fabric_pg._transports.protocol import Call
+from fabric_pg._text import clip
+from fabric_pg._transports.protocol import NOWHERE, Call
 
 WORLD = "world"
 _MOST_REPORTED = 64
@@ -26,10 +30,19 @@ class PendingOp:
     blocking: bool = True
     # Whether it has had its warning, or is meant to be long.
     is_quiet: bool = False
+    is_foreign: bool = False
+    # Of a point-to-point call.
+    tag: int = 0
+    # The thread that can do nothing else until it ends.
+    thread: int | None = None
+    is_on_gpu: bool = False
+    # Whether the GPU's default stream waits for it, and with that for all members.
+    holds_stream: bool = False
     started: float = field(default_factory=clock.now)
-    # The watchdog counts these two, and leaves out pauses of the process. The second is the time spent blocking.
+    # Seconds in all, blocking, and holding a thread or a stream. The watchdog counts them, and leaves out pauses.
     waited: float = 0.0
     blocked: float = 0.0
+    held: float = 0.0
     # For NCCL calls, which end without any thread of ours noticing.
     has_ended: Callable[[], bool] = lambda: False
 
@@ -44,8 +57,25 @@ class PendingOp:
 
     def advance(self, seconds: float) -> None:
         self.waited += seconds
-        if self.blocking:
+        if self.blocking or self.thread is not None:
             self.blocked += seconds
+        if self.thread is not None or self.holds_stream:
+            self.held += seconds
+
+    def hold_thread(self, for_now: bool = False) -> None:
+        """The calling thread waits for it. Unless that is only `for_now`, it is blocking from here on."""
+        self.thread = threading.get_ident()
+        self.blocking = self.blocking or not for_now
+
+    def release_thread(self) -> None:
+        self.thread = None
+
+    def put_on_gpu(self, holds_stream: bool) -> None:
+        self.is_on_gpu, self.holds_stream = True, holds_stream
+
+    def leave_to_gpu(self, has_ended: Callable[[], bool]) -> None:
+        """Once all members have made it. From here on, torch's watchdog times it."""
+        self.has_ended, self.timeout, self.is_quiet = has_ended, math.inf, True
 
     def block(self) -> None:
         self.blocking = True
@@ -71,8 +101,17 @@ class PendingOp:
             source=self.call.source,
             number=self.call.number,
             peers=list(self.peers),
-            blocking=self.blocking,
+            blocking=self.blocking or self.thread is not None,
             needs_one_peer=self.needs_one_peer,
+            started=self.started,
+            is_foreign=self.is_foreign,
+            api=self.call.api,
+            moment=self.call.moment,
+            tag=self.tag,
+            data=clip(self.call.terms[0]) if self.call.terms and self.call.number is None else "",
+            holds_thread=self.thread is not None,
+            is_on_gpu=self.is_on_gpu,
+            holds_stream=self.holds_stream,
         )
 
 
@@ -82,7 +121,10 @@ class OpTracker:
     def __init__(self) -> None:
         # By key, the sequence number of the last call entered in each open group. Opening the group is call 0.
         self.entered: dict[str, int] = {}
-        self._ops: dict[PendingOp, None] = {}
+        self._ops: dict[PendingOp, bool] = {}
+        # The messages that have ended: by receiver those sent, and under None those received.
+        self._messages: Counter[int | None] = Counter()
+        self._counting = threading.RLock()
         self._blockers: dict[str, set[object]] = {}
 
     def blockers(self, key: str) -> set[object]:
@@ -98,19 +140,20 @@ class OpTracker:
             blockers.discard(reason)
 
     def begin(self, op: PendingOp) -> None:
-        self._ops[op] = None
+        self._ops[op] = True
         if op.call.number is not None:
             self.entered[op.key] = max(op.call.number, self.entered.get(op.key, 0))
 
     def end(self, op: PendingOp) -> None:
-        self._ops.pop(op, None)
+        if self._ops.pop(op, False) and op.call.number is None and op.call.op in ("send", "recv"):
+            with self._counting:
+                self._messages[op.peers[0] if op.call.op == "send" else None] += 1
 
     def forget_group(self, key: str) -> None:
         self.entered.pop(key, None)
         self._blockers.pop(key, None)
 
     def is_pending(self, op: PendingOp) -> bool:
-        # Querying the GPU needlessly could spoil the capture of a CUDA graph.
         if op in self._ops and op.has_ended():
             self.end(op)
         return op in self._ops
@@ -127,7 +170,9 @@ class OpTracker:
         pending, oldest = self.pending(), dict[str, PendingOp]()
         for op in pending:
             oldest.setdefault(op.key, op)
-        pending.sort(key=lambda op: (oldest[op.key] is not op, not op.blocking))
+        pending.sort(key=lambda op: (op.thread is None, oldest[op.key] is not op, not op.blocking))
+        with self._counting:
+            messages = self._messages.copy()
         return RankReport(
             answers=answers,
             has_left=False,
@@ -135,6 +180,11 @@ class OpTracker:
             error=None,
             entered=dict(self.entered),
             pending=[op.record() for op in pending[:_MOST_REPORTED]],
+            is_complete=not any(op.call.number is None for op in pending[_MOST_REPORTED:]),
+            received=messages.pop(None, 0),
+            sent={str(peer): count for peer, count in messages.items()},
             line="",
-            history={},
+            moment=NOWHERE,
+            recent=[],
+            free_threads=[],
         )

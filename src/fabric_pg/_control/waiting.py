@@ -38,7 +38,8 @@ def run_interruptibly(control: ControlPlane, role: Role, function: Callable[[], 
 class FailOnError:
     """A context in which any exception fails the job, Ctrl+C included: the members are no longer in step."""
 
-    def __init__(self, control: ControlPlane, op: PendingOp, members: Sequence[int] = ()) -> None:
+    def __init__(self, control: ControlPlane, op: PendingOp | None = None, members: Sequence[int] = ()) -> None:
+        """`op` is needed to explain a transport's error, and `members` to explain a mismatch."""
         self._control = control
         self._op = op
         self._members = members
@@ -53,9 +54,9 @@ class FailOnError:
         if resource_limit_hit(error) is not None:
             control.fail_with(error)
             control.raise_if_failed()
-        if isinstance(error, BrokenConnectionError):
+        if isinstance(error, BrokenConnectionError) and self._op is not None:
             explain_broken_connection(control, self._op, str(error))
-        if isinstance(error, DisagreementError):
+        if isinstance(error, DisagreementError) and self._op is not None:
             calls = {members[member]: call for member, call in error.calls.items()}
             control.fail_and_raise(blame.for_mismatch(self._op.group, calls, members))
         control.fail_with(error)
@@ -64,6 +65,7 @@ class FailOnError:
 @contextlib.contextmanager
 def tracking(control: ControlPlane, op: PendingOp) -> Iterator[PendingOp]:
     """Makes the block a pending call, with its warning and its timeout."""
+    op.hold_thread()
     control.tracker.begin(op)
     try:
         with FailOnError(control, op):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.messages import MOST_ROWS
+from fabric_pg._diagnosis.positions import record_call, record_earlier, tabulate
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import Comparison, OpRecord, Reports, for_display, record_error
 from fabric_pg._process.limits import resource_limit_hit
@@ -84,7 +85,11 @@ def for_broken_connection(rank: int, call: OpRecord, reports: Reports, detail: s
     # A silent rank may only be busy. But in torch's own calls, which have no key, one that left may be done.
     if (key or not silent) and (departure := for_departure(rank, call, reports)):
         return departure
-    if closed := [peer for peer in call["peers"] if key and peer in reports and key not in reports[peer]["entered"]]:
+    if closed := [
+        peer
+        for peer in call["peers"]
+        if key and peer in reports and key not in reports[peer]["entered"] and not call["is_foreign"]
+    ]:
         return in_call(Reason.GROUP_DESTROYED, closed, rank, call)
     return in_call(Reason.DISCONNECTED if silent else Reason.CONNECTION_LOST, silent, rank, call, detail=clip(detail))
 
@@ -99,6 +104,8 @@ def for_mismatch(group: str, calls: Mapping[int, Call], members: Sequence[int]) 
     number = min(filter(None, numbers), default=None)
     if len(set(values.values())) == 1 and first.sends:
         return _for_pieces(group, number, calls, members)
+    if first.api:
+        return _for_foreign_calls(group, calls, values, ops.most_common(1)[0][0])
     if first.number is None:
         reason = Reason.P2P_DIFFERS
     elif len(numbers) > 1:
@@ -140,6 +147,13 @@ def compare(values: Mapping[int, str], sources: Mapping[int, str]) -> Comparison
     quotes = clip_alike([value for (value, _), _ in shown])
     table = [(ranks, quote, source) for ((_, source), ranks), quote in zip(shown, quotes, strict=True)]
     return Comparison(rows=table, omitted=len(rows) - len(shown))
+
+
+def _for_foreign_calls(group: str, calls: Mapping[int, Call], values: Mapping[int, str], op: str) -> Cause:
+    records = {rank: record_call(group, call) for rank, call in calls.items()}
+    positions = tabulate(records, {rank: record_earlier(call.earlier) for rank, call in calls.items()})
+    facts = {"number": calls[min(calls)].number, "torch_group": group, "positions": positions}
+    return Cause(Reason.FOREIGN_CALLS_DIFFER, tuple(minority(values) or values), facts, group, op)
 
 
 def _without_common_terms(calls: Mapping[int, Call]) -> Mapping[int, Call]:

@@ -1,15 +1,16 @@
 """Turns records into the text of errors and warnings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fabric_pg._diagnosis.records import Comparison, OpRecord, Stall
+from fabric_pg._diagnosis.records import CallRecord, Comparison, Positions, Stall
 from fabric_pg._process.processes import ProcessTable
-from fabric_pg._text import align_columns, plural
+from fabric_pg._text import align_columns, clip, plural
 
 MOST_ROWS = 20
 _MOST_RUNS = 32
 _MOST_PROCESSES = 4
+_MOST_HISTORIES = 4
 
 
 def consecutive_runs(numbers: Iterable[int]) -> list[range]:
@@ -56,6 +57,10 @@ def describe_fact(name: str, value: Any, who: str) -> Any:
             return value["summary"] + "".join(f"\n  | {line}" for line in value["traceback"].splitlines())
         case "comparison" | "choices":
             return _describe_comparison(value)
+        case "positions":
+            return _describe_positions(value)
+        case "torch_group":
+            return "the default group" if value == "world" else f"group {value!r}"
         case "pieces":
             return "\n".join("  rank {} sends {} ({}), rank {} expects {} ({})".format(*piece) for piece in value)
         case "stall":
@@ -65,18 +70,63 @@ def describe_fact(name: str, value: Any, who: str) -> Any:
     return value
 
 
-def describe_call(record: OpRecord) -> str:
-    group = f"group {record['group']!r}"
-    call = f"{record['call']}, call {record['number']} of" if record["number"] else f"{record['call']} of"
-    return f"{call} {group} ({record['source']})" if record["source"] else f"{call} {group}"
+def describe_call(record: CallRecord) -> str:
+    text, group = record["call"], f"group {record['group']!r}"
+    if record["api"]:
+        text = f"torch's {text}" if record["api"].startswith("dist.") else f"torch's {text} for {record['api']}"
+    call = f"{text}, call {record['number']} of" if record["number"] else f"{text} of"
+    place = describe_place(record["moment"], record["source"])
+    return f"{call} {group} ({place})" if place else f"{call} {group}"
+
+
+def describe_place(moment: Sequence[Any], source: str) -> str:
+    """'model.py:61, in training_step, epoch 2, batch 17'."""
+    return ", in ".join(filter(None, (source, _describe_moment(moment))))
+
+
+def describe_threads(names: Mapping[int, list[str]]) -> str:
+    """`names` is by rank."""
+    return clip("; ".join(f"on rank {rank}, {', '.join(map(repr, names[rank]))}" for rank in sorted(names)))
+
+
+def _describe_moment(moment: Sequence[Any]) -> str:
+    hook, _, epoch, batch, is_past = moment
+    parts = [hook, "" if epoch is None else f"epoch {epoch}"]
+    if batch is not None:
+        parts.append(f"after batch {batch}" if is_past else f"batch {batch}")
+    return ", ".join(filter(None, parts))
+
+
+def _describe_positions(positions: Positions) -> str:
+    rows = positions["rows"]
+    is_one_call = len({(row["call"]["group"], row["call"]["number"]) for row in rows}) == 1
+    lines = _tabulate([(name_ranks(row["ranks"]), row["call"]) for row in rows], with_numbers=not is_one_call)
+    if positions["omitted"]:
+        lines.append(f"  and {positions['omitted']:,} more")
+    lines.append(positions["hint"])
+    earlier = [
+        ("" if index else f"rank {row['ranks'][0]}", call)
+        for row in rows[:_MOST_HISTORIES]
+        for index, call in enumerate(row["earlier"])
+    ]
+    if earlier:
+        lines += ["Their last collectives before that:", *_tabulate(earlier, with_numbers=True)]
+    return "\n".join(lines)
+
+
+def _tabulate(calls: Sequence[tuple[str, CallRecord]], with_numbers: bool) -> list[str]:
+    def cells(who: str, call: CallRecord) -> list[str]:
+        number = f"{call['number']} of" if call["number"] else "in"
+        group = "the default group" if call["api"] and call["group"] == "world" else f"group {call['group']!r}"
+        where = f"{number} {group}" if with_numbers else ""
+        return [who, call["api"], _describe_moment(call["moment"]), call["source"], call["call"], where]
+
+    columns = [column for column in zip(*(cells(*call) for call in calls), strict=True) if any(column)]
+    return [f"  {line}" for line in align_columns(zip(*columns, strict=True))]
 
 
 def describe_stall(stall: Stall, verdict: str) -> str:
     """`verdict` is the line that names the culprits at the end of a chain."""
-    if "crossed" in stall:
-        number, calls = stall["crossed"]
-        title = f"Ranks called different torch.distributed collectives at sequence number {number}:"
-        return f"{title}\n{_describe_comparison(calls)}\nIs one under a condition that differs between ranks?"
     if "chain" not in stall:
         return "All members have arrived, but the data has not. Is the network slow or broken?"
     lines = []

@@ -2,12 +2,9 @@
 
 import enum
 
+from fabric_pg._diagnosis.hints import SAME_CALLS
 from fabric_pg._errors import AbortedError, CollectiveError, CollectiveTimeoutError, MismatchError, PeerFailedError
 
-_SAME_CALLS = (
-    "Every member must make the same calls in the same order. "
-    "Is one of these lines under a condition that differs between ranks?"
-)
 _ON_CALL = "ranks of group {group!r} disagree on call {number}"
 
 
@@ -64,7 +61,12 @@ class Reason(enum.Enum):
     UNEXPLAINED_TIMEOUT = CollectiveTimeoutError, "{call} timed out after {seconds:g} s on rank {rank}"
     TORCH_TIMEOUT = CollectiveTimeoutError, "{op} timed out on rank {rank}, and no rank is seen to be behind: {detail}"
 
-    CALLS_DIFFER = _mismatch(_ON_CALL, _SAME_CALLS)
+    CALLS_DIFFER = _mismatch(_ON_CALL, SAME_CALLS)
+    FOREIGN_CALLS_DIFFER = MismatchError, "ranks disagree on collective {number} of {torch_group}\n{positions}"
+    DEADLOCKED = (
+        MismatchError,
+        "ranks are deadlocked: each waits in a cycle for a call that another never makes\n{positions}",
+    )
     NUMBERS_DIFFER = _mismatch(
         _ON_CALL, "A call that raised, as for a bad argument, counts too. Did one rank catch that error and continue?"
     )

@@ -7,26 +7,43 @@ from typing import Literal, TypedDict
 from fabric_pg._errors import CollectiveError
 from fabric_pg._process.logs import logging_errors
 from fabric_pg._text import text_of
+from fabric_pg._transports.protocol import Moment
 
 # Of an exception's summary, its traceback, or an abort's reason. The store takes no value of over 8 MB.
 LONGEST_TEXT = 16_000
 
 
-class OpRecord(TypedDict):
-    """A call that a rank has begun and not finished."""
+class CallRecord(TypedDict):
+    """A call as a message shows it."""
 
     group: str
-    # Tells this group from others of its name.
-    key: str
-    op: str
-    call: str
-    source: str
     # The sequence number in its group. Point-to-point calls have none.
     number: int | None
+    call: str
+    # What the program has called, if this is a foreign call.
+    api: str
+    moment: Moment
+    source: str
+
+
+class OpRecord(CallRecord):
+    """A call that a rank has begun and not finished. `PendingOp` explains the fields that it shares with this."""
+
+    key: str
+    op: str
     peers: list[int]
     blocking: bool
     # Whether one of the peers is enough, as in a receive from any source.
     needs_one_peer: bool
+    # On its rank's clock.
+    started: float
+    is_foreign: bool
+    # A point-to-point call's tag, and its dtype and shape.
+    tag: int
+    data: str
+    holds_thread: bool
+    is_on_gpu: bool
+    holds_stream: bool
 
 
 class ErrorRecord(TypedDict):
@@ -49,9 +66,16 @@ class RankReport(TypedDict):
     # By group key, the sequence number of the last call that it has entered.
     entered: dict[str, int]
     pending: list[OpRecord]
-    # Only a full report has these two: where the program is, and by key its last `torch.distributed` calls.
+    # Whether `pending` has all its point-to-point calls.
+    is_complete: bool
+    # How many of its messages have ended, those that it has sent by receiver.
+    received: int
+    sent: dict[str, int]
+    # Only a full report has these: where the program is, its last foreign calls, and the threads that might make one.
     line: str
-    history: dict[str, list[str]]
+    moment: Moment
+    recent: list[CallRecord]
+    free_threads: list[str]
 
 
 # By rank, of those that have answered.
@@ -64,6 +88,22 @@ class Comparison(TypedDict):
     # Ranks, their value, and their source line. The most common value is first.
     rows: list[tuple[list[int], str, str]]
     omitted: int
+
+
+class Position(TypedDict):
+    """Ranks that are in the same call, and the calls that the first of them has made before."""
+
+    ranks: list[int]
+    call: CallRecord
+    earlier: list[CallRecord]
+
+
+class Positions(TypedDict):
+    """Where the ranks are that should all be in one call, and the likely cause."""
+
+    rows: list[Position]
+    omitted: int
+    hint: str
 
 
 RankState = Literal["running", "closed", "silent"]
@@ -79,8 +119,6 @@ class Stall(TypedDict, total=False):
     # The ranks at the end of the chain.
     places: list[Place]
     cycle: list[int]
-    # A sequence number at which ranks made different `torch.distributed` calls, and those calls.
-    crossed: tuple[int, Comparison]
 
 
 def record_error(error: BaseException) -> ErrorRecord:

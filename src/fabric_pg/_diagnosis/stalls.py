@@ -4,21 +4,19 @@ from collections import Counter, defaultdict
 
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
-from fabric_pg._diagnosis.messages import MOST_ROWS, describe_call
+from fabric_pg._diagnosis.messages import MOST_ROWS, describe_call, describe_place
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import OpRecord, Place, RankState, Reports, Stall, for_display
 
 
 def for_timeout(rank: int, call: OpRecord, seconds: float, reports: Reports) -> Cause:
     stall, culprits = explain(rank, call, reports)
-    reason = Reason.DEADLOCK if "cycle" in stall or "crossed" in stall else Reason.TIMEOUT
+    reason = Reason.DEADLOCK if "cycle" in stall else Reason.TIMEOUT
     return blame.in_call(reason, culprits, rank, call, seconds=seconds, stall=stall)
 
 
 def explain(rank: int, call: OpRecord, reports: Reports) -> tuple[Stall, list[int]]:
     """The stall, and the ranks at fault: those that wait for nobody, or else those in a cycle."""
-    if crossed := _find_crossed_calls(call, reports):
-        return crossed
     late = blame.awaited(rank, call, reports)
     if not late:
         return Stall(), []
@@ -44,7 +42,7 @@ def explain(rank: int, call: OpRecord, reports: Reports) -> tuple[Stall, list[in
     if culprits := sorted(peer for peer, blockers in waits_for.items() if not blockers):
         return Stall(chain=chain, places=_locate(culprits, reports)), culprits
     calls |= dict.fromkeys(companions, call)
-    return Stall(chain=chain, cycle=_find_cycle(rank, waits_for)), _outliers(_without_bystanders(waits_for), calls)
+    return Stall(chain=chain, cycle=_find_cycle(rank, waits_for)), outliers(_without_bystanders(waits_for), calls)
 
 
 def _locate(ranks: list[int], reports: Reports) -> list[Place]:
@@ -55,25 +53,8 @@ def _locate(ranks: list[int], reports: Reports) -> list[Place]:
         elif reports[rank]["has_left"]:
             places["closed", ""].append(rank)
         else:
-            places["running", reports[rank]["line"]].append(rank)
+            places["running", describe_place(reports[rank]["moment"], reports[rank]["line"])].append(rank)
     return [(there, *place) for place, there in places.items()][:MOST_ROWS]
-
-
-def _find_crossed_calls(call: OpRecord, reports: Reports) -> tuple[Stall, list[int]] | None:
-    """Nothing checks torch's own calls beforehand, but the ranks' histories show where they began to differ."""
-    key = call["key"]
-    known = {peer: reports[peer] for peer in call["peers"] if peer in reports and key in reports[peer]["history"]}
-    numbers = {other["number"] or 0 for report in known.values() for other in report["pending"] if other["key"] == key}
-    for number in sorted(numbers):
-        names = {}
-        for peer, report in known.items():
-            history, calls_since = report["history"][key], report["entered"][key] - number
-            if 0 <= calls_since < len(history) and history[-1 - calls_since]:
-                names[peer] = history[-1 - calls_since]
-        if len(set(names.values())) > 1:
-            comparison = blame.compare(names, {peer: known[peer]["line"] for peer in names})
-            return Stall(crossed=(number, comparison)), blame.minority(names)
-    return None
 
 
 def _in_same_call(call: OpRecord, reports: Reports) -> list[int]:
@@ -91,7 +72,7 @@ def _find_cycle(rank: int, waits_for: dict[int, list[int]]) -> list[int]:
     return [*list(path)[path[rank] :], rank]
 
 
-def _outliers(cycle: list[int], calls: dict[int, OpRecord]) -> list[int]:
+def outliers(cycle: list[int], calls: dict[int, OpRecord]) -> list[int]:
     """If most ranks of the cycle are in one call, the others. Else all."""
     places = {rank: (calls[rank]["key"], calls[rank]["number"]) for rank in cycle}
     ((commonest, count),) = Counter(places.values()).most_common(1)

@@ -1,4 +1,1 @@
-"""Watches from outside the collectives that bypass ours: Lightning's, DDP's and plain `torch.distributed` ones.
-
-It reads torch's flight recorder and the program's stack, and wraps the calls that it can reach.
-"""
+"""Takes the calls that DDP, Lightning or the user make through `torch.distributed`, and treats them like our own."""

@@ -13,7 +13,7 @@ from fabric_pg._patches.table import Patch, look_up
 from fabric_pg._runtime.runtime import Runtime
 
 # Each Lightning package, and the Fabric package that it builds on.
-_PACKAGES = {
+PACKAGES = {
     "lightning.fabric": "lightning.fabric",
     "lightning.pytorch": "lightning.fabric",
     "lightning_fabric": "lightning_fabric",
@@ -24,7 +24,7 @@ _PACKAGES = {
 def package_of(owner: Any) -> str:
     """The Lightning package of a Fabric or Trainer, or of a subclass."""
     modules = (base.__module__ for base in reversed(type(owner).__mro__))
-    return next(package for module in modules for package in _PACKAGES if module.startswith(f"{package}."))
+    return next(package for module in modules for package in PACKAGES if module.startswith(f"{package}."))
 
 
 def is_fabric(owner: Any) -> bool:
@@ -34,7 +34,7 @@ def is_fabric(owner: Any) -> bool:
 def internal(owner: Any, path: str, in_fabric: bool = False) -> Any:
     """A module or object of the owner's Lightning package. Raises if this version lacks it."""
     package = package_of(owner)
-    return look_up("lightning", sys.modules[_PACKAGES[package] if in_fabric else package], *path.split("."))
+    return look_up("lightning", sys.modules[PACKAGES[package] if in_fabric else package], *path.split("."))
 
 
 def is_worker(owner: Any) -> bool:

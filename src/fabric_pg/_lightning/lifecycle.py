@@ -7,10 +7,13 @@ import torch.distributed as dist
 
 from fabric_pg._lightning.children import supervise_children
 from fabric_pg._lightning.data_parallel import shard_samplers
-from fabric_pg._lightning.hook import Hook, install_hooks, internal, is_worker
+from fabric_pg._lightning.hook import Hook, install_hooks, internal, is_fabric, is_worker
+from fabric_pg._lightning.logged_values import compare_logged_keys
 from fabric_pg._lightning.long_waits import prepare_data
+from fabric_pg._lightning.origins import teach
 from fabric_pg._lightning.renumbering import renumber
 from fabric_pg._lightning.sigterm import end_worker_on_sigterm, stopping_on_sigterm
+from fabric_pg._metrics.naming import compare_metrics
 from fabric_pg._network.routes import warn_if_unknown
 from fabric_pg._patches.table import Patch
 from fabric_pg._process.exit import is_failure
@@ -57,6 +60,7 @@ def setup_environment(hook: Hook) -> None:
     if has_group:
         runtime.subscribe(strategy, after_recovery=renumber)
         shard_samplers(runtime, strategy)
+        _describe_calls(runtime, hook.owner)
 
 
 def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +125,14 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise
     runs.finish_run(runtime)
     return result
+
+
+def _describe_calls(runtime: Runtime, owner: Any) -> None:
+    if runtime.size > 1:
+        teach(runtime, owner)
+        compare_metrics(None if is_fabric(owner) else owner.lightning_module)
+        if not is_fabric(owner):
+            compare_logged_keys(owner)
 
 
 def _is_in_sequence(strategy: Any) -> bool:

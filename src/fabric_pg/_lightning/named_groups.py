@@ -15,7 +15,7 @@ def all_reduce(hook: Hook, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     given = _by_name(("group", "reduce_op"), args, kwargs)
     group = hook.plugin._find_group(given.get("group"))
     if group is None or not isinstance(tensor, Tensor):
-        return guards.transfer(hook, tensor, *args, **kwargs)
+        return guards.all_reduce(hook, tensor, *args, **kwargs)
     op = as_reduction(given.get("reduce_op", "mean") or "sum")
     if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
         return group.mean(tensor)

@@ -137,6 +137,12 @@ class Reduction:
 find_reduction = functools.lru_cache(maxsize=256)(Reduction)
 
 
+@functools.cache
+def is_plain_reduction(op: str, dtype: torch.dtype, capabilities: Capabilities) -> bool:
+    """Whether a transport can reduce such values as they are."""
+    return op in REDUCE_OPS and not _why_irreducible(dtype, op) and Reduction(op, dtype, 1, capabilities).is_plain
+
+
 def _in_order(bits: Tensor) -> Tensor:
     """Between the bits of floats and integers that sort as the floats do. It is its own inverse."""
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

@@ -29,6 +29,12 @@ class Patch(enum.Enum):
     LAYER_SYNC = "lightning", "<Trainer package>.plugins.LayerSync.register", (
         "Called at import. LightningCLI checks `plugins` by its type hints, and this class takes virtual subclasses."
     )  # fmt: skip
+    LOG_STEP = "lightning", "<result module>._ResultCollection.update_metrics", (
+        "On the class, from the first run on several ranks on. Adds the key of `self.log` to what the check compares."
+    )  # fmt: skip
+    LOG_EPOCH = "lightning", "<result module>._ResultCollection._get_cache", (
+        "The same at the end of an epoch. Also keeps the mean of the ranks' counts from being rounded down."
+    )  # fmt: skip
     RANK_ZERO_LOG = "lightning", "rank_zero.log", "Put back at import: `lightning` takes it from `pytorch_lightning`."
 
     # One Fabric or Trainer and its strategy. `_lightning/attach.py` says which function replaces each.
@@ -36,20 +42,20 @@ class Patch(enum.Enum):
     RUN = "lightning", "trainer._run", "Sees `fit`, `test` and the like begin and end."
     ON_EXCEPTION = "lightning", "strategy.on_exception", "Sees exceptions that a Trainer raises before `_run`."
     SETUP_ENVIRONMENT = "lightning", "strategy.setup_environment", "Opens the job with the default process group."
-    BARRIER = "lightning", "strategy.barrier", "Raises the job's failure, where it would hang or raise a socket error."
-    BROADCAST = "lightning", "strategy.broadcast", "Raises the job's failure, and is interruptible in mid-transfer."
+    BARRIER = "lightning", "strategy.barrier", "Does nothing in the `on_exception` hooks of a failed job."
+    BROADCAST = "lightning", "strategy.broadcast", "Returns on its source in the `on_exception` hooks of a failed job."
     DECISION = (
         "lightning",
         "strategy.reduce_boolean_decision",
-        "Raises the job's failure, except in `on_exception` hooks.",
+        "Decides locally in the `on_exception` hooks of a failed job.",
     )
     ALL_GATHER = "lightning", "strategy.all_gather", "Raises the job's failure, and takes a named group."
     ALL_REDUCE = "lightning", "strategy.all_reduce", "Raises the job's failure, and takes a named group. For Fabric."
     REDUCE = "lightning", "strategy.reduce", "Raises the job's failure, and takes a named group. For a Trainer."
-    SETUP_MODULE = "lightning", "strategy.setup_module", "Makes DDP interruptible, and applies `data_parallel`."
+    SETUP_MODULE = "lightning", "strategy.setup_module", "Applies `data_parallel`."
     SETUP_MODEL = "lightning", "strategy._setup_model", "A Trainer's counterpart of `setup_module`."
     SETUP = "lightning", "strategy.setup", "Keeps evaluation from overwriting shards under `data_parallel`."
-    BACKWARD = "lightning", "strategy.backward", "Notes that its NCCL calls write nothing that a checkpoint holds."
+    BACKWARD = "lightning", "strategy.backward", "Notes its line, and that its calls write nothing to a checkpoint."
     PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "A Trainer's counterpart of `backward`."
     OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "Keeps an aborted NCCL call's gradients out of a step."
     SAVE_CHECKPOINT = "lightning", "strategy.save_checkpoint", "Keeps an aborted NCCL call's data out of a file."
@@ -111,10 +117,19 @@ class Patch(enum.Enum):
         "On the class, while a collective owns the default group. torch ignores a Gloo group's options, so "
         "this is the only way to choose its address."
     )  # fmt: skip
-    DDP_REDUCER = "torch", "ddp.reducer._update_process_group", "Called with a wrapper whose calls can be interrupted."
-    DDP_PRE_FORWARD = "torch", "ddp._pre_forward", "Raises the job's failure from DDP's calls in the forward pass."
-    DDP_POST_FORWARD = "torch", "ddp._post_forward", "Raises the job's failure from DDP's calls after the forward pass."
-    DDP_BROADCAST = "torch", "ddp._distributed_broadcast_coalesced", "Makes the broadcast of buffers interruptible."
+    ALLREDUCE = "torch", "<torch's native module>.ProcessGroup.allreduce", (
+        "On the class, with the door. A blocking call on one plain tensor goes to the door without the dispatcher."
+    )  # fmt: skip
+    WORK_WAIT = "torch", "<torch's native module>.Work.wait", (
+        "On the class, with the door. A wait for a call that we make can be interrupted, and raises the job's failure."
+    )  # fmt: skip
+    WORK_FUTURE = "torch", "<torch's native module>.Work.get_future", (
+        "On the class, with the door. Its callbacks run on a thread of their own."
+    )  # fmt: skip
+
+    METRIC_SYNC_DIST = "torchmetrics", "Metric._sync_dist", (
+        "On the class, from the first run on several ranks on. Adds the metric to what the check compares."
+    )  # fmt: skip
 
     # One bound metric, in `_metrics/binding.py`.
     METRIC_SYNC = "torchmetrics", "metric.sync", "`dist_sync_fn` runs once for each tensor, so uneven states hang."

@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 # Every kind of thread that the package starts. docs/design.md says who owns and who ends each.
 Role = Literal[
-    "store", "watchdog", "inspector", "abort", "sigterm", "last-resort", "calls", "p2p", "connect", "foreign-call",
-    "probe", "reaper", "election", "recovery-clock", "rank",
+    "store", "watchdog", "inspector", "abort", "sigterm", "last-resort", "calls", "p2p", "connect", "checker",
+    "callback", "probe", "reaper", "election", "recovery-clock", "rank",
 ]  # fmt: skip
 
 # A callback must outlive the native thread that runs it.
@@ -87,6 +87,19 @@ class Task(Outcome[T]):
         self.run()
         # The system gives the id to a later thread.
         self._thread_id = None
+
+
+class OtherThreads:
+    """The threads that run beside the calling one at this moment. Autograd's own do not count."""
+
+    def __init__(self) -> None:
+        others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+        self._threads = {thread.ident: thread for thread in others if not thread.name.startswith("Dummy-")}
+
+    def has_current(self) -> bool:
+        # The system gives the id of a thread that has ended to a later one.
+        thread = self._threads.get(threading.get_ident())
+        return thread is not None and thread.is_alive()
 
 
 def run_in_parallel(role: Role, functions: Iterable[Callable[[], None]], deadline: Deadline) -> list[BaseException]:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -28,13 +28,16 @@ from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.records import ErrorRecord, record_error
 from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import CollectiveError
-from fabric_pg._foreign.calls import ForeignCalls
+from fabric_pg._foreign.origins import Origins
+from fabric_pg._foreign.traffic import Traffic
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._ops import in_place
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import ExitHook, is_failure, set_exit_code
 from fabric_pg._process.logs import log
+from fabric_pg._process.signals import SIGNAL_COUNTER
+from fabric_pg._process.stacks import threads_at_work
 from fabric_pg._runtime import mesh
 from fabric_pg._runtime.abort_steps import AbortState, run_steps
 from fabric_pg._runtime.group_factory import GroupFactory
@@ -46,6 +49,8 @@ from fabric_pg._runtime.settings import NODE, Settings
 from fabric_pg._runtime.store_host import StoreHost
 from fabric_pg._runtime.supervisor import Supervisor
 from fabric_pg._runtime.world import Handover, WorldSpec, remember_job
+
+T = TypeVar("T")
 
 
 class OpeningStage(enum.IntEnum):
@@ -64,6 +69,7 @@ class Generation:
         spec: WorldSpec,
         settings: Settings,
         table: GroupTable,
+        origins: Origins,
         request_stop: Callable[[], None],
         on_exit: Callable[[BaseException | None], None],
     ) -> None:
@@ -82,14 +88,19 @@ class Generation:
         store = spec.store if spec.size > 1 else None
         self.process_groups = ProcessGroups(lambda: self.spec, self._comms)
         self.control = control = ControlPlane(
-            spec.rank, spec.size, store, spec.store_host, self._abort, lambda report: self.foreign.add_to(report)
+            spec.rank,
+            spec.size,
+            store,
+            spec.store_host,
+            self._abort,
+            lambda report: self.traffic.describe_program(report),
         )
-        self.foreign = ForeignCalls(control, self.process_groups.in_scope)
-        self.fence = StepFence(control, self._comms, self.foreign.nccl_backends)
+        self.traffic: Traffic = Traffic(control, self.process_groups, origins)
+        self.fence = StepFence(control, self._comms, self.process_groups.nccl_backends, self.traffic.await_checks)
         self.stop_agreement = StopAgreement(control)
-        self.run_end = RunEndAgreement(self.foreign, self.process_groups.in_scope, settings.teardown_timeout / 2)
+        self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)
         responders = [self.stop_agreement.respond, self.run_end.respond]
-        self.supervisor = Supervisor(self.foreign, settings, request_stop, responders, self.process_groups)
+        self.supervisor = Supervisor(control, self.traffic, settings, request_stop, responders, self.process_groups)
         self.rendezvous = Rendezvous(control, settings, self.supervisor)
         has_work_at_exit = spec.size > 1 or settings.on_abort or spec.default_group == "owned"
         self._exit_hook = ExitHook(on_exit) if has_work_at_exit else None
@@ -142,6 +153,8 @@ class Generation:
                 # Lightning has registered its own by now, which has no deadline.
                 self._exit_hook.run_first()
         self.spec = replace(self.spec, is_attached=True)
+        if self._factory is not None:
+            self.traffic.open(self._factory, self.spec.is_attached)
 
     def hand_over(self, membership: Membership, lacks_default_group: bool) -> Handover:
         """For the next generation. This one may have failed before it had a network of its own."""
@@ -179,9 +192,28 @@ class Generation:
         sizes = mesh.solve(self.settings.mesh, self.spec.size)
         return self.process_groups.device_mesh(self.network, sizes, self._table.get)
 
+    def guard(self, name: str, call: Callable[[], T]) -> T:
+        """Raise the job's failure, in place of torch's error or of a wrong result."""
+        control = self.control
+        control.fail_if_deferred()
+        try:
+            control.raise_if_failed()
+            SIGNAL_COUNTER.reclaim()
+            result = call()
+            # An aborted NCCL call ends as if it had succeeded.
+            control.raise_if_failed()
+        except RuntimeError as error:
+            failure = self.traffic.symptoms.failure_behind(error, name) if control.is_own_process else None
+            control.failure.mark_delivered()
+            if failure is not None:
+                raise failure from error
+            raise
+        return result
+
     def fail_because_of(self, error: BaseException) -> CollectiveError | None:
         """For an exception that the program has. Returns the error to raise instead if it is only a symptom."""
-        failure = self.foreign.fail_because_of(error)
+        failure = self.traffic.symptoms.failure_behind(error, "a torch.distributed call")
+        self.control.fail_with(error)
         self.control.failure.mark_delivered()
         return failure
 
@@ -218,20 +250,28 @@ class Generation:
             # The ranks have the same settings, so each has this error to show, and none needs a peer's.
             self.close()
             raise
-        self._factory = GroupFactory(self.control, spec, self.settings, prefix, self.network)
+        self._factory = GroupFactory(self.control, spec, self.settings, prefix, self.network, self.traffic.take_lanes)
         table.open(self._factory)
         remember_job(spec, self.control.processes)
         table.create(WORLD, tuple(range(spec.size)), borrowed=default)
         groups = {NODE: self.control.processes.on_this_host(), **self.settings.declared_groups(spec.rank, spec.size)}
         for name, ranks in groups.items():
             table.create(name, ranks)
+        if spec.default_group != "none":
+            self.traffic.open(self._factory, self.spec.is_attached)
         log.debug("Rank %d of %d has opened the groups %s.", spec.rank, spec.size, list(table.comms))
 
     def _abort(self, cause: Cause) -> None:
         """Runs on a thread of its own, once."""
         spec = self.spec
         self.exited_at_failure = self.control.processes.exited(range(spec.size))
-        self.process_groups.abort(self.control, self.network, cause, self.settings.teardown_timeout)
+        self.process_groups.abort(
+            self.control,
+            self.network,
+            [lane.abort for lane in self.traffic.lanes()],
+            cause,
+            self.settings.teardown_timeout,
+        )
         self.fence.note_abort()
         run_steps(self.settings.on_abort, AbortState(spec.rank, spec.size, self.number, cause.error()))
 
@@ -252,7 +292,7 @@ class Generation:
                     self.run_end.await_late_ranks(self.patience)
                 deadline = Deadline(self.settings.teardown_timeout)
             if self._factory is not None and not control.has_failed:
-                deadline = self._factory.stop_calls(self._comms(), patient=handled is None)
+                deadline = self._factory.stop_calls(self._comms(), handled is None, self.traffic.lanes())
         except BaseException as interruption:
             control.fail_with(interruption)
             raise
@@ -279,7 +319,9 @@ class Generation:
         self._until_closed.close()
         if not has_failed and control.worker is not None:
             report = control.full_report() if is_done else control.tracker.report()
-            sign_off(control, report | {"has_left": True, "has_finished": is_done, "error": handled})
+            # Another thread, as that of `async_save`, may go on with its calls through torch alone.
+            has_finished = is_done and (is_exiting or len(threads_at_work()) <= 1)
+            sign_off(control, report | {"has_left": True, "has_finished": has_finished, "error": handled})
         if not control.failure.await_abort(deadline):
             log.warning("The abort did not finish within `teardown_timeout`. Does an `on_abort` step hang?")
         patience = REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS)
@@ -289,7 +331,8 @@ class Generation:
         self.process_groups.note_release()
         if self._factory is not None:
             self._table.close(has_failed)
-            self._factory.release(deadline)
+            self._factory.release(deadline, self.traffic.lanes())
+        self.traffic.close()
         self._factory = self._step_barrier = None
         self.process_groups.close(deadline, has_failed, is_exiting)
         log.debug("Rank %d has closed its groups.", control.rank)

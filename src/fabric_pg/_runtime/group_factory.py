@@ -9,19 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from fabric_pg._c10d.abort import REAP_SECONDS
-from fabric_pg._c10d.backends import backend_name, require_backend, timeout_of
-from fabric_pg._c10d.groups import BorrowedGroup, GroupHolder, common_name
+from fabric_pg._c10d.backends import backend_name, require_backend
+from fabric_pg._c10d.groups import BorrowedGroup, GroupHolder
 from fabric_pg._comm.atomicity import require_no_call_under_way
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._comm.counters import Counters
 from fabric_pg._comm.cpu import CpuExecutor
 from fabric_pg._comm.cuda import CudaExecutor
 from fabric_pg._comm.members import Members
-from fabric_pg._comm.plan import calling_line
 from fabric_pg._comm.plan_cache import PlanCache
 from fabric_pg._control.departure import drain
 from fabric_pg._control.plane import ControlPlane
@@ -31,6 +29,7 @@ from fabric_pg._control.tracker import WORLD, PendingOp
 from fabric_pg._control.waiting import await_transfer, meet, require_equal, tracking
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._foreign.lane import Connect, Lane
 from fabric_pg._network import shared_memory
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._network.probe import CONNECT_SECONDS
@@ -38,6 +37,7 @@ from fabric_pg._network.shared_memory import ShmPreference, why_no_shm
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._process.logs import log
+from fabric_pg._process.stacks import calling_line
 from fabric_pg._process.threads import Task, run_in_parallel
 from fabric_pg._runtime.backend_factory import BackendFactory
 from fabric_pg._runtime.settings import Settings
@@ -63,18 +63,25 @@ class GroupFactory:
     """Makes a generation's communicators. Each has a transport for our calls, and a process group for torch's."""
 
     def __init__(
-        self, control: ControlPlane, spec: WorldSpec, settings: Settings, prefix: str, network: GlooNetwork
+        self,
+        control: ControlPlane,
+        spec: WorldSpec,
+        settings: Settings,
+        prefix: str,
+        network: GlooNetwork,
+        take_lanes: Callable[[list[ProcessGroup]], list[Lane]],
     ) -> None:
+        """`take_lanes` hands over those of some process groups, for us to close."""
         self.control = control
         self._default_backend, self._default_timeout = spec.backend, spec.timeout
         self._settings = settings
         self._network = network
-        self._check = False if network.binding is None else settings.check
-        self._is_checked = self._check is not False
+        self.check = False if network.binding is None else settings.check
+        self._is_checked = self.check is not False
         self._backends = BackendFactory(spec, prefix, network, self._is_checked)
         self._times_made: Counter[str] = Counter()
         self._comms: list[Communicator] = []
-        self._for_ddp: dict[str, Communicator | None] = {}
+        self._take_lanes = take_lanes
 
     def open(
         self,
@@ -103,7 +110,7 @@ class GroupFactory:
             transport, shm = self._connect(members, key, backend, timeout, holder)
         cpu = CpuExecutor(control, members, key, shm or transport, self._is_checked)
         has_nccl = backend == "nccl" and members.size > 1
-        cuda = CudaExecutor(cpu, NcclTransport(holder.get), self._check) if has_nccl else None
+        cuda = CudaExecutor(cpu, NcclTransport(holder.get), self.check) if has_nccl else None
         # Each call in an adopted group must first see whether that is still there.
         is_adopted, counters = bool(borrowed) and name != WORLD, Counters()
         cache = PlanCache(control, members, key, counters, shm, cpu.numbers) if shm and not is_adopted else None
@@ -114,75 +121,69 @@ class GroupFactory:
         self._comms.append(comm)
         return comm
 
-    def open_for_ddp(self, group: ProcessGroup) -> Communicator | None:
-        """Shared memory for its gradients, if its members have any. They all call this.
+    def connector_for_torch(self, members: Members, name: str, timeout: float) -> Connect | None:
+        """How a lane gets its transport. It is not that of a named group, whose calls are in an order of their own."""
+        return None if self._network.binding is None else functools.partial(self._connect_lane, members, name, timeout)
 
-        It is not that of the named group, because ranks may differ in how buckets fall between the user's calls.
-        """
-        control, ranks, name = self.control, tuple(dist.get_process_group_ranks(group)), common_name(group)
-        if name not in self._for_ddp and control.processes.are_on_one_machine(ranks):
-            members = Members.seen_by(control.rank, WORLD if group is dist.group.WORLD else group.group_desc, ranks)
-            key, timeout = self._next_key("", ranks), timeout_of(group) or self._default_timeout
-            with self._opening(members, key, Call("DDP's set-up"), timeout) as op:
-                preferences = meet(control, op, ShmPreference.of(self._settings.network))
-                shm = self._share_memory(members, op, preferences, MissingTransport())
-            self._for_ddp[name] = None
-            if shm is not None:
-                cpu, holder = CpuExecutor(control, members, key, shm, True), BorrowedGroup(group, members.name)
-                comm = Communicator(control, members, key, timeout, shm.name, "gloo", cpu, None, holder)
-                self._for_ddp[name] = comm
-                self._comms.append(comm)
-        return self._for_ddp.get(name)
+    def world_transport(self) -> Transport | None:
+        world = self._comms[0].cpu
+        return None if world is None or self._network.binding is None else world.transport
 
     def comms(self) -> list[Communicator]:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
         return list(self._comms)
 
-    def close(self, named: Sequence[Communicator]) -> None:
-        """Also closes the shared memory that DDP has for their process groups."""
-        groups = filter(None, (comm.process_group.peek() for comm in named if comm.process_group is not None))
-        comms = [*named, *filter(None, (self._for_ddp.pop(common_name(group), None) for group in groups))]
-        deadline = self.stop_calls(comms, patient=True)
+    def close(self, comms: Sequence[Communicator], lanes: Sequence[Lane] = ()) -> None:
+        """Also closes the lanes of the process groups that end with `comms`."""
+        holders = (comm.process_group for comm in comms if comm.process_group and comm.process_group.is_owned)
+        lanes = [*lanes, *self._take_lanes([group for holder in holders if (group := holder.peek()) is not None])]
+        deadline = self.stop_calls(comms, True, lanes)
         self.control.failure.await_abort(deadline)
-        for comm in comms:
-            self.control.tracker.forget_group(comm.key)
-            self._network.abort_handles.drop(comm.key)
-        self.control.submit(functools.partial(self._clear_store, named, comms))
-        self._disconnect(comms, deadline)
+        for key in (*(comm.key for comm in comms), *(key for lane in lanes for key in (lane.key, lane.store_key))):
+            self.control.tracker.forget_group(key)
+            self._network.abort_handles.drop(key)
+        self.control.submit(functools.partial(self._clear_store, comms, lanes))
+        self._disconnect(comms, deadline, lanes)
         for comm in set(comms).intersection(self._comms):
             self._comms.remove(comm)
 
-    def stop_calls(self, comms: Sequence[Communicator], patient: bool) -> Deadline:
+    def stop_calls(self, comms: Sequence[Communicator], patient: bool, lanes: Sequence[Lane] = ()) -> Deadline:
         """Let the pending calls finish. Returns the deadline for the rest of the closing."""
         for comm in comms:
             comm.stop_calls()
         for comm in comms:
             if patient and comm.cuda is not None:
                 comm.cuda.await_returned_calls()
+        for lane in lanes:
+            lane.stop_calls(patient)
         deadline = Deadline(self._settings.teardown_timeout)
         groups = {comm.key: comm.members.ranks for comm in comms if comm.members.index >= 0}
+        groups |= {lane.key: lane.members.ranks for lane in lanes if lane.transport is not None}
         drain(self.control, groups, deadline, patient)
         return deadline
 
-    def release(self, deadline: Deadline) -> None:
+    def release(self, deadline: Deadline, lanes: Sequence[Lane]) -> None:
         """At the generation's end."""
-        self._disconnect(self.comms(), deadline)
+        self._disconnect(self.comms(), deadline, lanes)
         self._backends.release()
 
-    def _disconnect(self, comms: Sequence[Communicator], deadline: Deadline) -> None:
+    def _disconnect(self, comms: Sequence[Communicator], deadline: Deadline, lanes: Sequence[Lane] = ()) -> None:
         aborted = self.control.has_failed
         deadline = Deadline(min(deadline.remaining, REAP_SECONDS) if aborted else max(deadline.remaining, REAP_SECONDS))
         steps = [functools.partial(comm.close_transports, deadline.remaining) for comm in comms]
         steps += [functools.partial(comm.process_group.close, aborted) for comm in comms if comm.process_group]
+        steps += [functools.partial(lane.close) for lane in lanes]
         # NCCL shuts down in step with the other members, who may take their groups in another order.
         for error in run_in_parallel("reaper", steps, deadline):
             if not (aborted and isinstance(error, TimeoutError)):
                 log.warning("Could not close a process group: %r", error)
 
-    def _clear_store(self, named: Sequence[Communicator], comms: Sequence[Communicator], store: ControlStore) -> None:
-        for comm in named:
-            store.withdraw_declaration(comm.members.name)
+    def _clear_store(self, comms: Sequence[Communicator], lanes: Sequence[Lane], store: ControlStore) -> None:
+        for lane in lanes:
+            if lane.store_key:
+                store.clear_group(lane.key, lane.members.size, self._backends.keys_of(lane.store_key, lane.members))
         for comm in comms:
+            store.withdraw_declaration(comm.members.name)
             if comm.members.index >= 0 and comm.members.size > 1:
                 store.clear_group(comm.key, comm.members.size, self._backends.keys_of(comm.key, comm.members))
 
@@ -213,6 +214,20 @@ class GroupFactory:
             if self._network.binding is None:
                 return transport, None
             return transport, self._share_memory(members, op, {rank: row[1] for rank, row in values.items()}, transport)
+
+    def _connect_lane(
+        self, members: Members, name: str, timeout: float, check: Callable[[], None]
+    ) -> tuple[Transport | None, str]:
+        """The call that needs it is the pending one, and has the deadline."""
+        key = self._next_key(f"/{name}", members.ranks)
+        op = PendingOp(members.name, key, Call("connect", number=0), members.ranks, timeout)
+        preferences = meet(self.control, op, ShmPreference.of(self._settings.network), check)
+        if (shm := self._share_memory(members, op, preferences, MissingTransport())) is not None:
+            return shm, key
+        # Unchecked, it would have nothing to add to the process group's own Gloo.
+        if not self._is_checked and name.startswith("gloo/"):
+            return None, key
+        return connect_interruptibly(self.control, lambda: self._backends.new_transport(members, key, timeout)), key
 
     def _opening(
         self, members: Members, key: str, call: Call, timeout: float

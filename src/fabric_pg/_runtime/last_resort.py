@@ -6,9 +6,10 @@ import os
 import sys
 from typing import NoReturn
 
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._diagnosis.messages import describe_ranks
-from fabric_pg._foreign.calls import ForeignCalls
-from fabric_pg._foreign.stack import Position
+from fabric_pg._foreign.traffic import Traffic
+from fabric_pg._process.stacks import Position
 from fabric_pg._process.threads import Task
 from fabric_pg._runtime.process_groups import ProcessGroups
 
@@ -18,8 +19,11 @@ _PRINT_SECONDS = 2.0
 class LastResort:
     """Exits if the program stays blocked in a collective for `seconds` after a failure. Any other program is spared."""
 
-    def __init__(self, foreign: ForeignCalls, groups: ProcessGroups, seconds: float, is_attached: bool) -> None:
-        self._foreign = foreign
+    def __init__(
+        self, control: ControlPlane, traffic: Traffic, groups: ProcessGroups, seconds: float, is_attached: bool
+    ) -> None:
+        self._control = control
+        self._traffic = traffic
         self._groups = groups
         self._seconds = seconds
         self._is_attached = is_attached
@@ -28,9 +32,9 @@ class LastResort:
 
     def check(self, now: float) -> None:
         """Runs on the watchdog."""
-        if not self._foreign.control.has_failed:
+        if not self._control.has_failed:
             return
-        if (position := self._foreign.program.position()) != self._position:
+        if (position := self._traffic.program.position()) != self._position:
             self._position, self._since = position, now
         elif now - self._since >= self._seconds:
             self._since = now
@@ -44,13 +48,10 @@ class LastResort:
         self._position = None
 
     def _is_in_a_collective(self) -> bool:
-        foreign = self._foreign
-        if foreign.program.is_in_torch_distributed() and self._is_attached:
+        if self._traffic.is_in_torch_distributed and self._is_attached:
             return True
-        # A stream stays blocked until NCCL's abort returns. Asking the recorder could block on it too.
-        if foreign.nccl_backends() and not self._groups.are_aborted:
-            return True
-        return foreign.program.may_be_in_collective() and foreign.is_blocking()
+        # A stream stays blocked until NCCL's abort returns.
+        return bool(self._groups.nccl_backends()) and not self._groups.are_aborted
 
     def _exit(self) -> NoReturn:
         # The stuck thread may hold the lock of a stream, or a pipe may be full.
@@ -58,11 +59,11 @@ class LastResort:
         os._exit(1)
 
     def _print(self) -> None:
-        control, cause = self._foreign.control, self._foreign.control.failure.cause
+        control, cause = self._control, self._control.failure.cause
         assert cause is not None
         text = (
             f"fabric_pg.{cause.reason.error_class.__name__}: {cause.message}\n"
-            f"{describe_ranks([control.rank], control.processes)} is still stuck at {self._foreign.program.line()}, "
+            f"{describe_ranks([control.rank], control.processes)} is still stuck at {self._traffic.program.line()}, "
             f"{self._seconds:g} s after the abort (`teardown_timeout`), and exits. Its threads:\n"
         )
         os.write(2, text.encode(errors="replace"))

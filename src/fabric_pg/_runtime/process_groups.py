@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore, ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg._c10d.abort import REAP_SECONDS, abort_group, abort_in_parallel
-from fabric_pg._c10d.backends import backend_name
+from fabric_pg._c10d.backends import Backend, backend_name, backends_of, is_nccl
 from fabric_pg._c10d.groups import ABORTED, keep_at_exit, keep_forever
 from fabric_pg._c10d.intercept import GlooInterceptor, GlooRequest, intercepting_gloo
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
@@ -77,6 +77,16 @@ class ProcessGroups:
             groups += registered_groups()
         return list({group for group in groups if group is not None})
 
+    def with_traffic(self) -> list[ProcessGroup]:
+        """Those whose foreign calls we take. The ranks of a later default group may not be the job's."""
+        spec = self._spec()
+        if spec.is_attached and spec.default_group != "none" and not self.is_outdated:
+            return registered_groups()
+        return [group for group in (self._own_default, *self._owned()) if group is not None]
+
+    def nccl_backends(self) -> list[Backend]:
+        return [backend for group in self.in_scope() for backend in backends_of(group) if is_nccl(backend)]
+
     def open_default(self, control: ControlPlane, network: GlooNetwork, prefix: str) -> ProcessGroup | None:
         """Create torch's default group if that is up to us. Returns it if the world can use it."""
         spec = self._spec()
@@ -103,7 +113,14 @@ class ProcessGroups:
             self._device_mesh = DeviceMesh.from_group(groups, spec.device_type, ranks, mesh_dim_names=tuple(sizes))
         return self._device_mesh
 
-    def abort(self, control: ControlPlane, network: GlooNetwork | None, cause: Cause, seconds: float) -> None:
+    def abort(
+        self,
+        control: ControlPlane,
+        network: GlooNetwork | None,
+        lanes: list[Callable[[], None]],
+        cause: Cause,
+        seconds: float,
+    ) -> None:
         """Abort all groups and transports in parallel, within `seconds`."""
 
         def abort_one(group: ProcessGroup) -> None:
@@ -121,6 +138,7 @@ class ProcessGroups:
         self.former.update(groups)
         ABORTED.update(dict.fromkeys(self.former, cause.message))
         aborts: list[Callable[[], None]] = [comm.cpu.transport.abort for comm in self._comms() if comm.cpu]
+        aborts += lanes
         aborts += [functools.partial(abort_one, group) for group in groups]
         if network is not None and network.is_lazy:
             aborts.append(functools.partial(abort_lazy, network))

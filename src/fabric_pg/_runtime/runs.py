@@ -137,7 +137,11 @@ def leaves_ranks_in_step(runtime: Runtime, error: BaseException, is_worker: bool
     # A spawned or forked worker ends with its run, and `restartable` wants to know at once.
     if is_worker or runtime.recovery_timeout is not None:
         return False
-    if not isinstance(error, Exception) or isinstance(error, CollectiveError) or generation.foreign.is_symptom(error):
+    if (
+        not isinstance(error, Exception)
+        or isinstance(error, CollectiveError)
+        or generation.traffic.symptoms.is_symptom(error)
+    ):
         return False
     try:
         with logging_errors("ask how the other ranks have ended their run"):

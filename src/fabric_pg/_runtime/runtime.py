@@ -4,31 +4,32 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
-from torch.nn.parallel import DistributedDataParallel
 
-from fabric_pg._c10d.backends import backend_name
 from fabric_pg._control.stop_agreement import StopAgreement
 from fabric_pg._control.tracker import WORLD
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import GroupClosedError
-from fabric_pg._foreign.ddp import wrap_process_group
+from fabric_pg._foreign.direct import DirectCalls
+from fabric_pg._foreign.origins import Origins
 from fabric_pg._ops import in_place
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import is_failure
+from fabric_pg._process.stacks import calling_line
 from fabric_pg._process.threads import Task
 from fabric_pg._runtime.generation import Generation, OpeningStage
 from fabric_pg._runtime.group_table import GroupTable
 from fabric_pg._runtime.settings import Settings
 from fabric_pg._runtime.states import TRANSITIONS, State
 from fabric_pg._runtime.world import WorldSpec, on_default_group, on_one_device
+from fabric_pg._transports.protocol import Moment
 
 T = TypeVar("T")
 
@@ -62,6 +63,7 @@ class Runtime:
         self._set_up: Callable[[], object] | None = None
         self._recovery_timeouts: list[float] = []
         self._subscribers: weakref.WeakKeyDictionary[Any, Callable[[Runtime, Any], None]] = weakref.WeakKeyDictionary()
+        self._origins = Origins()
         self._retired: list[ProcessGroup] = []
         self._lease: Callable[[], Lease | None] = lambda: None
         self.opening_lock = threading.RLock()
@@ -188,7 +190,8 @@ class Runtime:
             settings = settings.renumbered(self.membership.ranks_of)
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
-        generation = Generation(spec, settings, self.groups, self.request_stop, on_exit)
+        generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit)
+        self._origins.forget_calls()
         with self._state_lock:
             self.generation, self.own_group = generation, WORLD
             self._enter(State.OPENING)
@@ -285,24 +288,21 @@ class Runtime:
 
     # What Lightning's hooks ask of the current generation. Before the first, there is nothing to do.
 
-    def guard(self, name: str, call: Callable[[], T], is_harmless: bool = False, on_thread: bool = False) -> T:
-        """Make a foreign call raise the job's failure. A harmless one writes nothing that a checkpoint holds."""
+    def guard(self, name: str, call: Callable[[], T], is_harmless: bool = False) -> T:
+        """Make a call of Lightning's raise the job's failure. A harmless one writes nothing that a checkpoint holds."""
         generation = self.generation
         if generation is None or (self.size == 1 and not self.is_open):
             return call()
-        if is_harmless:
-            call = functools.partial(generation.fence.run_harmless, call)
-        if on_thread:
-            call = functools.partial(generation.foreign.run_on_thread, call)
-        return generation.foreign.guard(name, call)
+        return generation.guard(name, functools.partial(generation.fence.run_harmless, call) if is_harmless else call)
 
-    def watch_gradients(self, ddp: DistributedDataParallel) -> None:
-        """Every member of its process group calls this."""
-        # It has no reducer if all its parameters are in `delay_all_reduce_named_params`.
-        if hasattr(ddp, "reducer") and backend_name(ddp.process_group) == "gloo":
-            can_share = ddp.device_type == "cpu" and self.is_open
-            shm = self.groups.factory.open_for_ddp(ddp.process_group) if can_share else None
-            wrap_process_group(ddp, lambda: self.current.foreign if self.is_open_or_failed else None, shm)
+    def direct_calls(self) -> DirectCalls | None:
+        return DirectCalls.of(self.current.traffic) if self._state is State.RUNNING and self.failure is None else None
+
+    def in_backward(self) -> contextlib.AbstractContextManager[None]:
+        return self._origins.in_backward(calling_line())
+
+    def name_calls(self, names: Mapping[str, str], locate: Callable[[], Moment]) -> None:
+        self._origins.learn(names, locate)
 
     def fence(self) -> None:
         """Return once the queued NCCL calls are known to be right, or raise the job's failure."""

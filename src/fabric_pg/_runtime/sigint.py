@@ -4,10 +4,10 @@ import math
 import signal
 from collections.abc import Callable
 
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
-from fabric_pg._foreign.calls import ForeignCalls
-from fabric_pg._foreign.recorder import HAS_GLOO_RECORDER
+from fabric_pg._foreign.traffic import Traffic
 from fabric_pg._process import clock
 from fabric_pg._process.exit import is_interactive
 from fabric_pg._process.signals import SIGNAL_COUNTER, SignalHandler, set_native_handler
@@ -20,10 +20,10 @@ _CAUGHT_SECONDS = 10.0
 class SigintHandler:
     """Stands in for Python's own handler, to learn when the program has got its `KeyboardInterrupt`."""
 
-    def __init__(self, foreign: ForeignCalls, request_stop: Callable[[], None] | None) -> None:
+    def __init__(self, control: ControlPlane, traffic: Traffic, request_stop: Callable[[], None] | None) -> None:
         """With `request_stop`, that is all that the first Ctrl+C does."""
-        self._foreign = foreign
-        self._control = foreign.control
+        self._control = control
+        self._traffic = traffic
         self._request_stop = request_stop
         self._was_handled = False
         self._handled_at = math.inf
@@ -71,10 +71,9 @@ class SigintHandler:
 
     def _free_the_program(self) -> None:
         """Once the abort has ended its call, Python raises the `KeyboardInterrupt`."""
-        program = self._foreign.program
-        may_wait_unseen = not HAS_GLOO_RECORDER and program.may_await_work()
-        if program.is_in_torch_distributed() or may_wait_unseen or self._foreign.is_blocking():
-            self._control.fail(Cause(Reason.INTERRUPTED_IN_TORCH, (self._control.rank,), {"line": program.line()}))
+        if self._traffic.holds_program:
+            facts = {"line": self._traffic.program.line()}
+            self._control.fail(Cause(Reason.INTERRUPTED_IN_TORCH, (self._control.rank,), facts))
 
     def _arm(self) -> None:
         """The system's default action ends the process whatever its threads do, and though a Trainer ignores it."""

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from fabric_pg._c10d.abort import REAP_SECONDS
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
 from fabric_pg._control.heartbeat import Responder
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.watchdog import Check, Watchdog
-from fabric_pg._foreign.calls import ForeignCalls
-from fabric_pg._foreign.inspector import ForeignStallInspector
+from fabric_pg._foreign.inspector import NcclInspector
+from fabric_pg._foreign.traffic import Traffic
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log
@@ -28,14 +29,15 @@ class Supervisor:
 
     def __init__(
         self,
-        foreign: ForeignCalls,
+        control: ControlPlane,
+        traffic: Traffic,
         settings: Settings,
         request_stop: Callable[[], None],
         responders: Sequence[Responder],
         process_groups: ProcessGroups,
     ) -> None:
-        self._foreign = foreign
-        self._control = foreign.control
+        self._control = control
+        self._traffic = traffic
         self._settings = settings
         self._request_stop = request_stop
         self._responders = responders
@@ -59,7 +61,8 @@ class Supervisor:
             # It answers for the groups that the program has yet to make, too.
             self._undo.enter_context(nccl_watchdog_disabled(spec.is_attached and spec.device_type == "cuda"))
             checks = self._watch_main_thread(spec) if self._is_on_main_thread else []
-            inspector = ForeignStallInspector(self._foreign, settings.warn_after)
+            backends = self._process_groups.nccl_backends
+            inspector = NcclInspector(self._control, settings.warn_after, self._traffic.symptoms, backends)
             self._watchdog = Watchdog(self._control, settings.heartbeat_timeout, inspector, checks, self._responders)
             self._undo.callback(self._watchdog.stop, REAP_SECONDS)
         self.install_stop_signals()
@@ -101,11 +104,13 @@ class Supervisor:
         seconds, undo = self._settings.teardown_timeout, self._undo
         SIGNAL_COUNTER.open()
         undo.callback(SIGNAL_COUNTER.close)
-        last_resort = LastResort(self._foreign, self._process_groups, seconds, spec.is_attached)
+        last_resort = LastResort(self._control, self._traffic, self._process_groups, seconds, spec.is_attached)
         undo.callback(last_resort.close)
         checks: list[Check] = [last_resort.check]
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            sigint = SigintHandler(self._foreign, self._request_stop if signal.SIGINT in self._stop_signals else None)
+            sigint = SigintHandler(
+                self._control, self._traffic, self._request_stop if signal.SIGINT in self._stop_signals else None
+            )
             self._stop_signals.discard(signal.SIGINT)
             undo.callback(sigint.close)
             checks.append(sigint.check)

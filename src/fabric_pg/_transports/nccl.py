@@ -1,7 +1,9 @@
 """Collectives and point-to-point calls on CUDA tensors, over the group's NCCL communicator."""
 
 import contextlib
-from collections.abc import Callable
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Outcome, Task
 from fabric_pg._transports.protocol import BrokenConnectionError, Capabilities, Request
 
+# `cudaStreamCaptureModeRelaxed`
+_RELAXED = 2
+
 
 class StreamEvent:
     """The end of the work that is now queued on a device's current stream."""
@@ -19,8 +24,19 @@ class StreamEvent:
     def __init__(self, device: torch.device | None = None) -> None:
         self._event = torch.cuda.current_stream(device).record_event()
 
+    @classmethod
+    def on_default_stream(cls, device: torch.device) -> "StreamEvent":
+        """For a thread of ours."""
+        with _beside_graph_capture():
+            # A new thread starts on GPU 0, and would open a context there.
+            torch.cuda.set_device(device)
+            return cls(device)
+
     def is_completed(self) -> bool:
         return bool(self._event.query())
+
+    def has_ended(self) -> bool:
+        return _has_ended(self.is_completed)
 
     def poll(self, seconds: float) -> bool:
         return Deadline(seconds).poll_until(self.is_completed)
@@ -50,10 +66,31 @@ class StreamTransfer:
         return Deadline(seconds).poll_until(self._is_completed)
 
     def has_ended(self) -> bool:
-        """For other threads than the caller's, which gets a CUDA error from its own next kernel."""
-        with contextlib.suppress(RuntimeError):
-            return self._is_completed()
-        return True
+        return _has_ended(self._is_completed)
+
+
+def _has_ended(is_completed: Callable[[], bool]) -> bool:
+    """For other threads than the caller's, which gets a CUDA error from its own next kernel."""
+    with contextlib.suppress(RuntimeError), _beside_graph_capture():
+        return is_completed()
+    return True
+
+
+@contextlib.contextmanager
+def _beside_graph_capture() -> Iterator[None]:
+    """By default, this thread's query would spoil a CUDA graph that another is capturing. torch has no call for it."""
+    exchange, mode = _exchange_capture_mode(), ctypes.c_int(_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _exchange_capture_mode() -> Callable[[Any], object]:
+    """Other builds of torch have no CUDA runtime."""
+    return getattr(ctypes.CDLL(None), "cudaThreadExchangeStreamCaptureMode", lambda mode: None)
 
 
 class NcclTransport:

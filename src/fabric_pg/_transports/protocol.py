@@ -1,7 +1,7 @@
 """What the layers above ask of a transport, and how it answers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -32,6 +32,22 @@ TAG_LIMIT = 1 << 30
 _ALL_TERMS = 64 << 20
 
 
+class Moment(NamedTuple):
+    """Where a Trainer is in its run."""
+
+    hook: str = ""
+    loop: str = ""
+    epoch: int | None = None
+    batch: int | None = None
+    # Whether the loop has ended, and `batch` was its last.
+    is_past: bool = False
+
+
+NOWHERE = Moment()
+# The group, number, op, terms, api, moment and source of a call. A plain tuple, since every foreign call makes one.
+EarlierCall = tuple[str, int | None, str, Sequence[str], str, Moment, str]
+
+
 @dataclass(slots=True)
 class Call:
     """One call as the user made it. The check compares it between ranks, and errors quote it."""
@@ -44,7 +60,18 @@ class Call:
     receives: tuple[str, ...] = ()
     # Counts the group's collective calls from 1. Point-to-point calls have none.
     number: int | None = None
+    # From here on, the fields are shown and never compared.
     source: str = ""
+    # Only foreign calls have these: the function that the program has called, and this rank's calls before.
+    api: str = ""
+    moment: Moment = NOWHERE
+    earlier: Sequence[EarlierCall] = ()
+
+    def split(self, sends: tuple[str, ...], receives: tuple[str, ...]) -> None:
+        self.sends, self.receives = sends, receives
+
+    def place(self, number: int | None, earlier: Sequence[EarlierCall]) -> None:
+        self.number, self.earlier = number, earlier
 
     def __str__(self) -> str:
         return clip(self.in_full())
@@ -57,12 +84,13 @@ class Call:
         terms, text = self.terms, ", ".join(self.terms)
         if len(text) * receivers > _ALL_TERMS:
             terms = (fingerprint(text),)
-        return json.dumps([self.op, terms, self.sends, self.receives, self.number, self.source]).encode()
+        shown = [self.source, self.api, self.moment, self.earlier]
+        return json.dumps([self.op, terms, self.sends, self.receives, self.number, *shown]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Call":
-        op, terms, sends, receives, number, source = json.loads(data)
-        return cls(op, tuple(terms), tuple(sends), tuple(receives), number, source)
+        op, terms, sends, receives, number, source, api, moment, earlier = json.loads(data)
+        return cls(op, tuple(terms), tuple(sends), tuple(receives), number, source, api, Moment(*moment), earlier)
 
 
 @dataclass(slots=True)

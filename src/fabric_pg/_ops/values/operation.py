@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fabric_pg._arguments import Duration
 from fabric_pg._comm.communicator import Communicator
-from fabric_pg._comm.plan import Plan, calling_line
+from fabric_pg._comm.plan import Plan
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
+from fabric_pg._process.stacks import calling_line
 from fabric_pg._transports.protocol import Call
 
 T = TypeVar("T")

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fabric_pg._c10d.backends import Backend, sender_of
+from fabric_pg._c10d.work import wait_natively
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Task
 from fabric_pg._transports.check import do_p2p_calls_match
@@ -27,6 +28,8 @@ from fabric_pg._transports.protocol import TAG_LIMIT, BrokenConnectionError, Cal
 _LABEL = struct.Struct("=Q2040s")
 _DATA_TAGS = 1 << 29
 TREE_TAG = TAG_LIMIT + _DATA_TAGS
+# For the labels of NCCL's messages.
+FIRST_CHECK_TAG = TREE_TAG + 1
 _JOIN_SECONDS = 0.5
 
 
@@ -52,7 +55,7 @@ class PointToPoint:
         return self.wait_on_thread(complete)
 
     def wait_on_thread(self, complete: Callable[[], None]) -> Transfer:
-        message = _P2PTransfer(complete)
+        message = P2PTransfer(complete)
         self._threads.add(message.task)
         return message
 
@@ -87,7 +90,7 @@ class PointToPoint:
 
         def complete() -> None:
             while works:
-                works.pop(0).wait(timeout)
+                wait_natively(works.pop(0), timeout)
 
         return complete
 
@@ -104,7 +107,7 @@ class PointToPoint:
             if len(senders) > 1:
                 # Closing the sockets does not end a wait for any sender, so watch the buffer instead.
                 Deadline(timeout.total_seconds()).poll_until(lambda: self._has_arrived(label))
-            work.wait(timeout)
+            wait_natively(work, timeout)
             sender = senders[0] if len(senders) == 1 else sender_of(work)
             data_tag, text = _LABEL.unpack(label)
             sent = Call.decode(text.rstrip(b"\0"))
@@ -119,13 +122,13 @@ class PointToPoint:
         return any(label[:8])
 
     def _receive_data(self, target: Tensor, sender: int, tag: int, timeout: timedelta) -> None:
-        self._native().recv([target], sender, tag).wait(timeout)
+        wait_natively(self._native().recv([target], sender, tag), timeout)
 
 
-class _P2PTransfer:
+class P2PTransfer:
     """A Gloo message cannot be polled and a timed-out wait closes the group, so a thread does the waiting."""
 
-    def __init__(self, complete: Callable[[], None]) -> None:
+    def __init__(self, complete: Callable[[], object]) -> None:
         self.task = Task("p2p", lambda: _error_of(complete))
 
     def poll(self, seconds: float) -> bool:
@@ -136,7 +139,7 @@ class _P2PTransfer:
         return True
 
 
-def _error_of(complete: Callable[[], None]) -> Exception | None:
+def _error_of(complete: Callable[[], object]) -> Exception | None:
     """Without its traceback, which holds the native work, and through it Gloo's sockets."""
     try:
         complete()

@@ -130,12 +130,12 @@ class GlooTransport:
     def _reduce_in_two_steps(self, request: Request, timeout: timedelta) -> Steps:
         """Each member reduces one share of the tensor, and sends the result to all."""
         total, size = request.receives[0], self._size
+        if size == 2:
+            yield from self._swap_and_fold(request, timeout)
+            return
         shares = [(total.numel() + member) // size * total.element_size() for member in range(size)]
         own = [shares[self._rank]] * size
-        # Fresh memory of this size costs a page fault for every 4 KB.
-        if self._scratch.numel() < sum(own):
-            self._scratch = _empty(sum(own))
-        pieces = self._scratch[: sum(own)]
+        pieces = self._borrow_scratch(sum(own))
         yield self._all_to_all(pieces, as_bytes(total), own, shares, timeout)
         if own[0]:
             first, *others = pieces.view(total.dtype).view(size, -1)
@@ -144,6 +144,20 @@ class GlooTransport:
             for piece in others:
                 piece.copy_(first)
         yield self._all_to_all(as_bytes(total), pieces, shares, own, timeout)
+
+    def _swap_and_fold(self, request: Request, timeout: timedelta) -> Steps:
+        """Two members move no more bytes if they do it in one step."""
+        total = request.receives[0]
+        theirs, lengths = self._borrow_scratch(total.nbytes), [total.nbytes * (peer != self._rank) for peer in range(2)]
+        yield self._all_to_all(theirs, as_bytes(total), lengths, lengths, timeout)
+        if total.numel():
+            FOLDS[request.reduction or "sum"](total, theirs.view(total.dtype))
+
+    def _borrow_scratch(self, length: int) -> Tensor:
+        """Fresh memory of this size costs a page fault for every 4 KB."""
+        if self._scratch.numel() < length:
+            self._scratch = _empty(length)
+        return self._scratch[:length]
 
     def _broadcast_each_piece(self, request: Request, timeout: timedelta) -> Steps:
         own, target = request.sends[self._rank], request.receives[self._rank]

@@ -14,6 +14,7 @@ from datetime import timedelta
 import torch
 
 from fabric_pg._c10d.backends import Backend, NativeWork
+from fabric_pg._c10d.work import wait_natively
 from fabric_pg._transports.gloo.p2p import TREE_TAG, PointToPoint
 from fabric_pg._transports.protocol import BrokenConnectionError, Transfer
 
@@ -24,7 +25,7 @@ _SEAL = struct.Struct("=Q")
 _FIRST_SEAL = 0x5EA1_ED00_0000_0000
 _WATCH_SECONDS = 0.01
 # Looking more often takes the processor from the ranks that are being waited for.
-_NAPS = (2e-5, 1e-4, 2e-4)
+_NAPS = (1e-5, 1e-5, 1e-5, 1e-4, 2e-4)
 
 Parts = list[bytes | memoryview]
 
@@ -33,6 +34,7 @@ class Tree:
     """Each member's subtree is a run of ranks that begins with its own, so the strings stay in order."""
 
     def __init__(self, rank: int, size: int, longest: int, native: Callable[[], Backend], p2p: PointToPoint) -> None:
+        self._size = size
         self._native = native
         self._p2p = p2p
         parent, subtrees = _place_in_tree(rank, size)
@@ -41,6 +43,7 @@ class Tree:
         self._seals = itertools.count(_FIRST_SEAL)
         # Gloo needs a send's work until the data is out, which the peer's next message proves.
         self._sends: list[NativeWork] = []
+        self._earlier_sends: list[NativeWork] = []
         self._receipts: list[NativeWork] = []
 
     def request(
@@ -48,6 +51,8 @@ class Tree:
     ) -> Generator[Transfer, None, memoryview]:
         """Returns what the first member answers to the strings of all. It is valid until the next call."""
         seal = _SEAL.pack(next(self._seals))
+        if self._size == 2:
+            return (yield from self._swap(own, answer, seal, timeout))
         if children := self._from_children:
             self._expect(children)
             yield _Arrival(children, seal, self._receipts, timeout, self._p2p)
@@ -68,7 +73,21 @@ class Tree:
     def close(self) -> None:
         """Let go of the works, which hold Gloo's sockets."""
         self._sends.clear()
+        self._earlier_sends.clear()
         self._receipts.clear()
+
+    def _swap(
+        self, own: bytes, answer: Callable[[memoryview], Parts], seal: bytes, timeout: timedelta
+    ) -> Generator[Transfer, None, memoryview]:
+        """Two members save the way back if each works out the answer."""
+        peer = self._from_parent or self._from_children
+        self._expect(peer)
+        # Only the peer's next message proves that this one is out.
+        self._earlier_sends = self._sends
+        self._send(_frame([own], seal), peer)
+        yield _Arrival(peer, seal, self._receipts, timeout, self._p2p)
+        both: Parts = [peer[0].body(), own] if self._from_parent else [own, peer[0].body()]
+        return memoryview(bytearray().join(answer(memoryview(bytearray().join(both)))))
 
     def _expect(self, inboxes: list["_Inbox"]) -> None:
         try:
@@ -133,7 +152,7 @@ class _Arrival:
 def _complete(receipts: list[NativeWork], timeout: timedelta) -> None:
     try:
         while receipts:
-            receipts.pop().wait(timeout)
+            wait_natively(receipts.pop(), timeout)
     except RuntimeError as error:
         raise BrokenConnectionError(str(error)) from None
 

@@ -5,6 +5,7 @@ import functools
 from datetime import timedelta
 
 from fabric_pg._c10d.backends import NativeWork
+from fabric_pg._c10d.work import wait_natively
 from fabric_pg._transports.protocol import BrokenConnectionError
 
 _MILLISECOND = timedelta(milliseconds=1)
@@ -36,14 +37,14 @@ class NativeTransfer:
         try:
             # A timeout of zero means none.
             with contextlib.suppress(RuntimeError):
-                work.wait(max(timedelta(seconds=seconds), _MILLISECOND))
+                wait_natively(work, max(timedelta(seconds=seconds), _MILLISECOND))
                 self._work = None
                 return True
             # The slice ran out or the call failed, and both raise alike.
             if not work.is_completed():
                 return False
             self._work = None
-            return bool(work.wait())
+            return bool(wait_natively(work))
         except RuntimeError as error:
             raise BrokenConnectionError(str(error)) from None
         finally:

@@ -22,6 +22,7 @@ from fabric_pg._transports.protocol import (
 from fabric_pg._transports.shm import native
 
 _TURN_SECONDS = 0.0002
+_AT_ONCE_SECONDS = 0.005
 
 
 class ShmTransport:
@@ -42,8 +43,13 @@ class ShmTransport:
             return self._p2p.start(request, call, seconds)
         return MultiStepTransfer(self._checked(call, self._exchange(request, call)))
 
+    def repeat(self, script: object, call: Call, addresses: list[int]) -> bool:
+        """Begin a call like one that was prepared before. The link must be free. Unless it is done, `resume`."""
+        self.link.start(script, call.number or 0, addresses)
+        return self.link.poll(_AT_ONCE_SECONDS) == native.DONE
+
     def resume(self, call: Call) -> Transfer:
-        """The rest of a call that a `Repeater` has begun."""
+        """The rest of a call that a `Replayer` or `repeat` has begun."""
         return MultiStepTransfer(self._checked(call, _Exchange(self.link, self._ranks)))
 
     def abort(self) -> None:

@@ -1,0 +1,112 @@
+"""An asynchronous foreign call on the CPU, behind the `Work` that torch's caller gets."""
+
+import functools
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from fabric_pg._c10d.backends import NativeWork
+from fabric_pg._c10d.work import Future, work_of
+from fabric_pg._comm.call_queue import CallQueue
+from fabric_pg._compat import is_amid_backward, run_after_backward, storage_id
+from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.tracker import PendingOp
+from fabric_pg._control.waiting import FailOnError, await_transfer
+from fabric_pg._process.clock import Deadline
+from fabric_pg._process.threads import Outcome, Task
+from fabric_pg._transports.protocol import Transfer
+
+
+class AsyncCall:
+    """Runs on its lane's queue. Its futures always end, in the worst case with the job's failure."""
+
+    def __init__(
+        self,
+        control: ControlPlane,
+        op: PendingOp,
+        results: list[Tensor],
+        complete: Callable[[], Exception | None],
+        unfinished: dict["AsyncCall", None],
+    ) -> None:
+        """`complete` returns the error if Gloo refuses the call. This stays in `unfinished` until that is raised."""
+        self._control = control
+        self._op = op
+        self._results = results
+        self._outcome = Outcome(complete)
+        self._unfinished = unfinished
+        self._lock = threading.Lock()
+        self._gates: list[Future] = []
+
+    def start(self, queue: CallQueue) -> NativeWork:
+        gate: Future = torch.futures.Future()
+        work = work_of(self._behind(gate))
+        self._unfinished[self] = None
+        queue.queue(Outcome(functools.partial(self._run, gate)))
+        return work
+
+    def writes_to(self, tensor: Tensor) -> bool:
+        dense = (result for result in self._results if result.layout is torch.strided)
+        return tensor.layout is torch.strided and storage_id(tensor) in map(storage_id, dense)
+
+    def finish(self, seconds: float = 0) -> None:
+        """Wait for the call, and raise what it has raised."""
+        with self._control.failure.delivering():
+            await_foreign(self._control, self._op, self._outcome, seconds)
+            self._unfinished.pop(self, None)
+            self._result()
+
+    def wait(self, work: NativeWork, timeout: timedelta) -> bool:
+        self.finish(timeout.total_seconds())
+        # A program may ask next whether it is completed, or for its result.
+        Deadline(1).poll_until(work.is_completed)
+        return True
+
+    def get_future(self, work: NativeWork) -> Future:
+        self._op.block()
+        if is_amid_backward():
+            # For a communication hook. DDP would raise a plain `RuntimeError`.
+            run_after_backward(self.finish)
+        gate: Future = torch.futures.Future()
+        future = self._behind(gate)
+        with self._lock:
+            if not self._outcome.poll(0):
+                self._gates.append(gate)
+                return future
+        gate.set_result(None)
+        return future
+
+    def _behind(self, gate: Future) -> Future:
+        """`set_exception` would only store a value, which crashes DDP. A callback that raises sets a real error."""
+        return gate.then(lambda _: self._result())
+
+    def _result(self) -> list[Tensor]:
+        if (refusal := self._outcome.result()) is not None:
+            raise refusal
+        return self._results
+
+    def _run(self, gate: Future) -> None:
+        self._outcome.run()
+        if self._outcome.error is not None or self._outcome.result() is None:
+            self._unfinished.pop(self, None)
+        gate.set_result(None)
+        with self._lock:
+            gates, self._gates = self._gates, []
+        for other in gates:
+            # The program's callbacks may make calls and wait for them, which they could not on the queue's thread.
+            Task("callback", functools.partial(other.set_result, None), may_run_inline=True)
+
+
+def await_foreign(control: ControlPlane, op: PendingOp, transfer: Transfer, seconds: float) -> None:
+    """As in torch, a wait that runs out of its own `seconds` leaves the call as it is. Zero means no limit."""
+    if transfer.poll(0):
+        return
+    if seconds:
+        deadline = Deadline(seconds)
+        if not deadline.poll_until(lambda: transfer.poll(0) or control.has_failed):
+            raise RuntimeError("Operation timed out!")
+    op.hold_thread()
+    with FailOnError(control, op):
+        await_transfer(control, transfer)

@@ -1,0 +1,116 @@
+"""Reads Python's stacks: whose code a frame runs, where the program is, and which other threads are at work."""
+
+import functools
+import gc
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+# By the names of their modules, since they may be installed anywhere, and so may the user's code.
+_LIBRARIES = frozenset((
+    "fabric_pg", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torch", "torchmetrics",
+    "typing_extensions",
+))  # fmt: skip
+_STDLIB = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+# Their threads show progress, load data or write logs, and never make a collective call.
+_BYSTANDERS = (
+    "clearml.", "comet_ml.", "debugpy.", "execnet.", "fabric_pg._process.", "fsspec.", "ipykernel.", "IPython.",
+    "lightning.", "lightning_fabric.", "mlflow.", "multiprocessing.queues.", "multiprocessing.resource_sharer.",
+    "neptune.", "pydevd.", "pytorch_lightning.", "rich.", "sentry_sdk.", "tensorboard.", "tensorboardX.",
+    "torch._inductor.", "torch.distributed.elastic.", "torch.utils.data.", "tqdm.", "wandb.",
+)  # fmt: skip
+
+# Equal for as long as a thread is inside one native call.
+Position = tuple[FrameType, int]
+
+
+def module_of(frame: FrameType) -> str:
+    """Empty for generated code."""
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def is_users(frame: FrameType) -> bool:
+    return _is_users(module_of(frame), frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STDLIB)
+    return bool(package) and package not in _LIBRARIES and not is_standard
+
+
+def line_of(frame: FrameType) -> str:
+    """'train.py:88'."""
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+def calling_line() -> str:
+    """The innermost line of the user's on this thread, if there is one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
+    return "" if frame is None else line_of(frame)
+
+
+class ProgramThread:
+    """The thread that opened the job, as seen from another."""
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+
+    def position(self) -> Position | None:
+        return next(((frame, frame.f_lasti) for frame in self._stack()), None)
+
+    def line(self) -> str:
+        return next(map(line_of, filter(is_users, self._stack())), "")
+
+    def innermost_module(self) -> str:
+        return next(map(module_of, self._stack()), "")
+
+    def _stack(self) -> list[FrameType]:
+        return _stacks().get(self.ident, [])
+
+
+def threads_at_work() -> dict[int, str]:
+    """The names of the threads that might yet make a collective call. Any that is not known to be harmless counts."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    return {
+        ident: names.get(ident, "a native thread")
+        for ident, stack in _stacks().items()
+        if ident == main or not _is_bystander(stack)
+    }
+
+
+def _is_bystander(stack: list[FrameType]) -> bool:
+    if any(is_users(frame) and not f"{module_of(frame)}.".startswith(_BYSTANDERS) for frame in stack):
+        return False
+    modules = [module for module in map(module_of, stack) if module != "threading"]
+    # The idle thread of a pool needs another to give it work.
+    is_idle = modules == ["concurrent.futures.thread"]
+    return is_idle or (bool(modules) and f"{modules[-1]}.".startswith(_BYSTANDERS))
+
+
+def _stacks() -> dict[int, list[FrameType]]:
+    """By thread, innermost first."""
+    # Python 3.11 may collect garbage as it hands out a frame. That can deadlock it, or let the program run on and
+    # leave the frame, which crashes it.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return {ident: list(_frames_from(frame)) for ident, frame in sys._current_frames().items()}
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        # A frame of this module that holds the list would keep its callers alive.
+        if frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back
