@@ -14,6 +14,7 @@ nav:
   - index.md
   - troubleshooting.md
   - plugin.md
+  - checks.md
   - groups.md
   - operations.md
   - failures.md

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torchmetrics import Accuracy, F1Score, MetricCollection, Precision, Recall
 
 from fabric_pg import GlooCollective
+from fabric_pg._c10d.door import remove_all_handlers
 
 ROUNDS = 21
 CAT_BYTES = 10 << 20
@@ -53,6 +54,8 @@ def peak_extra_bytes(call):
 
 
 def measure(fabric):
+    # Leaves Lightning's and torchmetrics' calls to Gloo.
+    remove_all_handlers()
     collective, rows = fabric.collective, torch.zeros(CAT_BYTES // 4)
     scalars = {f"value {index}": torch.tensor(float(index)) for index in range(20)}
     extra = peak_extra_bytes(lambda: collective.cat(rows)) / (CAT_BYTES * fabric.world_size)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fabric_pg import GlooCollective
+from fabric_pg._c10d.door import remove_all_handlers
 from fabric_pg.testing import run
 
 SIZES = {"4 B": 4, "4 KB": 4 << 10, "64 KB": 64 << 10, "1 MB": 1 << 20, "16 MB": 16 << 20}
@@ -26,6 +27,7 @@ def seconds_per_call(all_reduce, tensor, calls):
 def measure(checked):
     table = {}
     with GlooCollective(transport="tcp", check=False) as unchecked:
+        remove_all_handlers()
         for label, size in SIZES.items():
             tensor, calls = torch.zeros(size // 4), 40 if size <= 1 << 20 else 4
             contenders = (dist.all_reduce, checked.all_reduce, unchecked.all_reduce)

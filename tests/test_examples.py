@@ -77,11 +77,11 @@ def test_evaluation_on_uneven_shards_is_exact(tmp_path):
 
 @pytest.mark.slow
 def test_the_failure_tour(tmp_path):
-    code, output = python(ROOT / "examples/failure_tour.py", "kill", "mismatch", cwd=tmp_path)
+    code, output = python(ROOT / "examples/failure_tour.py", "kill", "keys", cwd=tmp_path)
     assert code == 0, output
     assert re.search(r"PeerFailedError: rank 2 \(host .*, pid \d+\) died", output)
-    assert "1 + 1 + 1 = 2.0" in output
-    assert "MismatchError: ranks of group 'world' disagree on call 1" in output
+    assert "accuracy 33.67, loss 66.83" in output
+    assert re.search(r"MismatchError: ranks disagree on collective \d+ of the default group\n.*self.log", output)
 
 
 def survive(folder, *arguments):

@@ -33,6 +33,7 @@ from waits import WAITS, backward, rank_zero_first
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError
 from fabric_pg._c10d.backends import backends_of, count_calls
+from fabric_pg._c10d.invocation import shows_reductions
 
 pytestmark = pytest.mark.usefixtures("either_transport")
 
@@ -300,7 +301,8 @@ def test_ddp_leaves_gloo_out_where_it_can(hook, either_transport):
         fabric.backward(loss)
         return model.weight.grad.item(), count_calls(gloo) - before
 
-    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, bool(hook) and either_transport == "tcp")] * 2
+    is_on_gloo = (bool(hook) and either_transport == "tcp") or not shows_reductions()
+    assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, is_on_gloo)] * 2
 
 
 def test_a_ddp_module_can_be_copied_saved_and_freed():

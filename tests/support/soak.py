@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from conformance import check_case, random_cases
 from harness import Resources, die, endings_of_processes, freeze
 from hosts import Cluster, why_no_cluster
@@ -34,7 +35,7 @@ HEARTBEAT_TIMEOUT, RECOVERY_TIMEOUT = 4, 8
 # The last two take seconds each.
 WEIGHTS = {"exception": 40, "mismatch": 25, "kill": 25, "freeze": 6, "cut": 12}
 # Only Gloo's timeout ends its wait for a lost member of a new group, or for a transfer that was cut off halfway.
-MAY_STAY_IN_GLOO = {"fabric_pg-connect", "fabric_pg-reaper"}
+MAY_STAY_IN_GLOO = {"fabric_pg-connect", "fabric_pg-p2p", "fabric_pg-reaper"}
 
 
 class Injected(Exception):
@@ -82,6 +83,24 @@ class Job(NamedTuple):
         return cls(seed, "tcp" if place == "tcp" else "auto", layout, listed, faults)
 
 
+def call_torch(fabric, group, length, step):
+    """Plain calls of every way: blocking, asynchronous, left to Gloo, point-to-point, and Lightning's on the world."""
+    own, ranks, theirs = fabric.collective.rank, group.ranks, group.group
+    ahead = dist.all_reduce(total := torch.full([length], own + step), group=theirs, async_op=True)
+    dist.all_gather(pieces := [torch.zeros(length) for _ in ranks], torch.full([length], float(own)), theirs)
+    dist.all_reduce(sparse := torch.ones(3).to_sparse(), group=theirs)
+    assert [piece.unique().item() for piece in pieces] == list(ranks)
+    assert (ahead.wait(), total.unique().item()) == (True, sum(ranks) + step * len(ranks))
+    assert sparse.to_dense().tolist() == [len(ranks)] * 3
+    if len(ranks) > 1:
+        sending = dist.isend(torch.full([length], own), ranks[(ranks.index(own) + 1) % len(ranks)], theirs)
+        dist.recv(taken := torch.full([length], -1), before := ranks[ranks.index(own) - 1], theirs)
+        assert (sending.wait(), taken.unique().item()) == (True, before)
+    if len(ranks) == fabric.world_size:
+        assert fabric.all_reduce(float(own), reduce_op="sum") == sum(ranks)
+        assert fabric.broadcast([own] * length, ranks[0]) == [ranks[0]] * length
+
+
 def program(fabric, seed):
     """Endless, and the same on all ranks. It yields between its steps."""
     collective, chance, size = fabric.collective, random.Random(seed), fabric.world_size
@@ -106,6 +125,8 @@ def program(fabric, seed):
             assert group.cat(torch.full([own], own)).tolist() == [rank for rank in ranks for _ in range(rank)]
             assert group.sum({"step": step, "rank": own}) == {"step": step * len(ranks), "rank": sum(ranks)}
             assert [it.wait().unique().item() for it in ahead] == [sum(ranks) + it * len(ranks) for it in range(3)]
+        elif kind < 0.65 and group.is_member:
+            call_torch(fabric, group, (1, 300, 70_000)[step % 3], step)
         elif group.is_member:
             check_case(group, case)
 
@@ -119,7 +140,7 @@ def suffer(fabric, fault, is_victim, strike, seed):
             threading.Timer(fault.delay, strike).start()
         for step, _ in enumerate(program(fabric, seed)):
             if step == fault.step and fault.kind == "mismatch":
-                collective.all_reduce(torch.ones(5 + is_victim))
+                (dist if step % 2 else collective).all_reduce(torch.ones(5 + is_victim))
             if step == fault.step and fault.kind == "exception" and is_victim:
                 raise Injected
     except (CollectiveError, Injected) as error:

@@ -12,6 +12,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from conformance import check_cases, every_dtype_and_op, random_cases
 from gradients import CASES, compare
 from harness import endings_of, error_of, isolated, on_ranks, soon, stay_away
@@ -261,6 +262,65 @@ def save_alone(fabric, path):
 def test_unreduced_data_reaches_no_checkpoint(tmp_path):
     assert on_one_card().launch(save_alone, tmp_path / "last.ckpt") == "AbortedError"
     assert not (tmp_path / "last.ckpt").exists()
+
+
+def call_torch(fabric):
+    peer, own = 1 - fabric.global_rank, torch.full([2], fabric.global_rank + 1.0, device=fabric.device)
+    dist.all_reduce(blocking := own.clone())
+    dist.all_reduce(waited := own.clone(), async_op=True).wait()
+    swap = [dist.P2POp(dist.isend, own, peer), dist.P2POp(dist.irecv, taken := own.clone(), peer)]
+    for work in dist.batch_isend_irecv(swap):
+        work.wait()
+    traced = functional.all_reduce(own, "max", dist.group.WORLD).wait()
+    dist.all_reduce(over_gloo := own.clone(), group=dist.new_group(backend="gloo"))
+    return [tensor[0].item() for tensor in (blocking, waited, taken, traced, over_gloo, fabric.all_reduce(own))]
+
+
+@isolated
+def test_torchs_own_calls_stay_right():
+    assert on_one_card().launch(call_torch) == [3, 3, 2, 2, 3, 1.5]
+
+
+def err_in_torch(fabric, mistake, path):
+    rank, groups = fabric.global_rank, [dist.new_group() for _ in range(2)]
+    total = torch.ones(1, device=fabric.device)
+    for group in groups:
+        dist.all_reduce(total, group=group)
+
+    def make_mistake_and_save():
+        if mistake == "dtype":
+            dist.all_reduce(total.int() if rank else total)
+        elif mistake == "message":
+            dist.send(total.int(), 0) if rank else dist.recv(total, 1)
+        else:
+            dist.all_reduce(total, group=groups[rank])
+            dist.all_reduce(total, group=groups[1 - rank])
+        total.item()
+        fabric.save(path, {"total": total})
+
+    error, _ = error_of(make_mistake_and_save)
+    return type(error).__name__, str(error)
+
+
+@pytest.mark.parametrize(("mistake", "words"), [("dtype", "int32"), ("message", "int32"), ("order", "deadlocked")])
+@isolated
+def test_a_mistake_in_torchs_own_calls_reaches_no_checkpoint(mistake, words, tmp_path):
+    kind, message = on_one_card().launch(err_in_torch, mistake, tmp_path / "last.ckpt")
+    assert (kind, words in message, os.listdir(tmp_path)) == ("MismatchError", True, []), message
+
+
+def return_early(fabric):
+    dist.all_reduce(total := torch.ones(1, device=fabric.device))
+    total.item()
+    if fabric.global_rank == 0:
+        error, _ = error_of(lambda: (dist.all_reduce(total), total.item(), fabric.barrier()))
+        return type(error).__name__, error.ranks
+    return None
+
+
+@isolated
+def test_a_rank_whose_function_has_returned_is_named_in_torchs_call():
+    assert on_one_card().launch(return_early) == ("PeerFailedError", (1,))
 
 
 class TrainingOnOneCard(strategies.DDPStrategy):

@@ -60,6 +60,12 @@ def remove_handler(handler: Handler) -> None:
         _handlers = tuple(other for other in _handlers if other is not handler)
 
 
+def remove_all_handlers() -> None:
+    """For a forked child, and for benchmarks that compare with Gloo."""
+    global _handlers, _lock
+    _handlers, _lock = (), threading.RLock()
+
+
 def handlers() -> tuple[Handler, ...]:
     return _handlers
 
@@ -74,12 +80,7 @@ def _install() -> None:
     functional.impl("wait_tensor", _wait_tensor, "BackendSelect", with_keyset=True)
     if shows_reductions():
         Patch.ALLREDUCE.install(native_c10d, _shorten(ProcessGroup.allreduce))
-    os.register_at_fork(after_in_child=_forget_handlers)
-
-
-def _forget_handlers() -> None:
-    global _handlers, _lock
-    _handlers, _lock = (), threading.RLock()
+    os.register_at_fork(after_in_child=remove_all_handlers)
 
 
 def _kernel_of(operator: Operator) -> Callable[..., Any]:
@@ -88,7 +89,10 @@ def _kernel_of(operator: Operator) -> Callable[..., Any]:
     def kernel(keys: Any, *arguments: Any) -> Any:
         compiler = set_compiler(None)
         try:
-            invocation = DispatchedCall(operator, keys, arguments, sys._getframe().f_back)
+            caller = sys._getframe().f_back
+            if caller is not None and caller.f_globals is globals():
+                caller = caller.f_back
+            invocation = DispatchedCall(operator, keys, arguments, caller)
             for handler in _handlers if invocation.device_type else ():
                 if (result := handler.make(invocation)) is not NotImplemented:
                     return result

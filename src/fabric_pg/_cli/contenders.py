@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 from fabric_pg._api.collective import TorchCollective
+from fabric_pg._c10d.door import remove_all_handlers
 
 Contender = Callable[[], object]
 
 
 def for_operation(op: str, nbytes: int, collective: TorchCollective, mpi: Any) -> dict[str, Contender]:
     """`mpi` is mpi4py's module, or None."""
+    # Otherwise our transport would carry torch's calls too.
+    remove_all_handlers()
     is_root, count = collective.rank == 0, nbytes // 4
     has_lists = op not in ("barrier", "broadcast", "all_reduce", "reduce")
     one = torch.zeros(count)

@@ -21,7 +21,7 @@ class CallQueue:
         return not self._busy
 
     def acquire_if_idle(self) -> bool:
-        """Call it with the lock held. If it returns True, the caller runs its call and then calls `hand_on`."""
+        """Call it with the lock held. If it returns True, the caller runs its call and then calls `release`."""
         was_busy, self._busy = self._busy, True
         return not was_busy
 

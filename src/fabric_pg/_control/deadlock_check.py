@@ -1,10 +1,9 @@
 """Looks for a deadlock once a call has waited for a moment, so that a certain one need not wait for its timeout."""
 
-import contextlib
 import time
 
 from fabric_pg._control.plane import ControlPlane
-from fabric_pg._control.roll_call import full_roll_call, roll_call
+from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, roll_call
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import deadlocks
 from fabric_pg._diagnosis.deadlocks import Deadlock
@@ -32,13 +31,16 @@ class DeadlockCheck:
 
     def is_due(self, ops: list[PendingOp]) -> bool:
         waits = {(op, op.thread is not None) for op in ops if op.held >= self._seconds}
-        new, self._examined = waits - self._examined, waits
+        # If one of a rank's waits has ended, the thread that could have broken a cycle may have too.
+        new = waits if self._examined - waits else waits - self._examined
+        self._examined = waits
         is_new = any(self._control.tracker.is_pending(op) for op, _ in new)
         return is_new or (self._again is not None and not self._again.remaining)
 
     def run(self) -> None:
         control, is_repeat, self._again = self._control, self._again is not None, None
-        if not (is_repeat or self._is_first_to_ask()):
+        # One roll call examines the whole job. Any in this period began after this rank's wait did.
+        if not (is_repeat or is_first_to_ask(control, "deadlock", time.time() // (self._seconds / 2))):
             return
         first = roll_call(control, set(range(control.size)))
         suspects, pair = deadlocks.find(first), deadlocks.find_unlike_messages(first)
@@ -64,11 +66,3 @@ class DeadlockCheck:
             message = deadlocks.for_deadlock(likely, reports).message
             others = describe_threads({rank: names for rank, names in threads.items() if rank in likely})
             log.warning("%s\nThe job goes on waiting, since another thread may yet make a call: %s.", message, others)
-
-    def _is_first_to_ask(self) -> bool:
-        """One roll call examines the whole job. Any in this period began after this rank's wait did."""
-        control, period = self._control, time.time() // (self._seconds / 2)
-        with contextlib.suppress(TimeoutError):
-            first = control.request(lambda store: store.claim("deadlock", period, control.rank), Deadline(1))
-            return bool(first == control.rank)
-        return True

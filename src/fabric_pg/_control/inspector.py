@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fabric_pg._control.deadlock_check import DeadlockCheck
 from fabric_pg._control.plane import ControlPlane
-from fabric_pg._control.roll_call import full_roll_call, roll_call_seconds
+from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, roll_call_seconds
 from fabric_pg._control.store import ControlStore
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import blame, stalls
@@ -25,6 +25,8 @@ from fabric_pg._process.threads import Task
 
 # How often a rank that is blocked in a call asks whether some rank has left.
 DEPARTURE_INTERVAL = 2.0
+# A rank whose launched function has returned may still make a call through torch, once its teardown is over.
+_LATE_CALL_SECONDS = 4.0
 _FRESH_SECONDS = 5.0
 
 
@@ -88,14 +90,17 @@ class StallInspector:
                 return Inquiry(functools.partial(self._warn, op.record(), functools.partial(tracker.is_pending, op)))
         if self._deadlocks.is_due(ops):
             return Inquiry(self._deadlocks.run)
-        overdue: set[object] = {id(op) for op in ops if op.blocked >= DEPARTURE_INTERVAL}
-        return self._departures.inquiry(
-            now, overdue, lambda: [op.record() for op in tracker.pending() if op.call.number or op.is_foreign]
-        )
+        overdue = [op for op in ops if op.blocked >= (_LATE_CALL_SECONDS if op.is_foreign else DEPARTURE_INTERVAL)]
+
+        def calls() -> list[OpRecord]:
+            examined = (op for op in tracker.pending() if (op in overdue if op.is_foreign else op.call.number))
+            return [op.record() for op in examined]
+
+        return self._departures.inquiry(now, set(map(id, overdue)), calls)
 
     def _time_out(self, op: PendingOp) -> None:
         control, call = self._control, op.record()
-        if not _is_first_to_ask(control, call, "timeout"):
+        if not _is_first_in_call(control, call, "timeout"):
             deadline = Deadline(roll_call_seconds(control) + 1)
             deadline.poll_until(lambda: control.has_failed or not control.tracker.is_pending(op))
         control.raise_if_failed()
@@ -115,7 +120,7 @@ class StallInspector:
             finding[:] = control.request(lambda store: store.get(key)) or [None]
             return bool(finding[0] == occasion)
 
-        is_first = _is_first_to_ask(control, call, "warning", period)
+        is_first = _is_first_in_call(control, call, "warning", period)
         if is_first or not Deadline(roll_call_seconds(control) + 1).poll_until(is_shared):
             finding[:] = [occasion, *stalls.explain(control.rank, call, full_roll_call(control))]
             control.request(lambda store: store.put(key, finding))
@@ -147,9 +152,7 @@ class DepartureCheck:
             return
         self._seen = (overdue, departures)
         for call in calls():
-            if (call["blocking"] or not call["is_foreign"]) and _is_first_to_ask(
-                control, call, "departure", departures
-            ):
+            if _is_first_in_call(control, call, "departure", departures):
                 reports = control.request(functools.partial(ControlStore.reports, ranks=call["peers"], is_full=True))
                 # A rank that has only torn its collective down can still make a call through torch.
                 is_gone = operator.itemgetter("has_finished" if call["is_foreign"] else "has_left")
@@ -158,12 +161,5 @@ class DepartureCheck:
                     control.fail_and_raise(cause)
 
 
-def _is_first_to_ask(control: ControlPlane, call: OpRecord, topic: str, detail: float = 0) -> bool:
-    """A roll call reads every rank's report, so of all ranks that wait in one call only one makes it."""
-    if call["number"] is None:
-        return True
-    key, occasion = f"{call['key']}/{topic}", [call["number"], detail]
-    with contextlib.suppress(TimeoutError):
-        first = control.request(lambda store: store.claim(key, occasion, control.rank), Deadline(1))
-        return bool(first == control.rank)
-    return True
+def _is_first_in_call(control: ControlPlane, call: OpRecord, topic: str, detail: float = 0) -> bool:
+    return call["number"] is None or is_first_to_ask(control, f"{call['key']}/{topic}", [call["number"], detail])

@@ -44,3 +44,11 @@ def roll_call(control: ControlPlane, ranks: set[int], seconds: float = math.inf,
     # The job's own timeout error is a `TimeoutError` too.
     control.raise_if_failed()
     return answers
+
+
+def is_first_to_ask(control: ControlPlane, topic: str, occasion: object) -> bool:
+    """A roll call reads every rank's report, so of all ranks that have the same question only one makes it."""
+    with contextlib.suppress(TimeoutError):
+        first = control.request(lambda store: store.claim(topic, occasion, control.rank), Deadline(1))
+        return bool(first == control.rank)
+    return True

@@ -13,6 +13,7 @@ from fabric_pg._transports.protocol import NOWHERE, Call
 
 WORLD = "world"
 _MOST_REPORTED = 64
+_FUTURE_THREAD = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -67,15 +68,19 @@ class PendingOp:
         self.thread = threading.get_ident()
         self.blocking = self.blocking or not for_now
 
+    def hold_callback(self) -> None:
+        """Its end will start a thread, for the callbacks of its future."""
+        self.thread, self.blocking = self.thread or _FUTURE_THREAD, True
+
     def release_thread(self) -> None:
         self.thread = None
 
     def put_on_gpu(self, holds_stream: bool) -> None:
         self.is_on_gpu, self.holds_stream = True, holds_stream
 
-    def leave_to_gpu(self, has_ended: Callable[[], bool]) -> None:
-        """Once all members have made it. From here on, torch's watchdog times it."""
-        self.has_ended, self.timeout, self.is_quiet = has_ended, math.inf, True
+    def leave_to_gpu(self, has_ended: Callable[[], bool], is_quiet: bool) -> None:
+        """From here on, torch's watchdog times it."""
+        self.has_ended, self.timeout, self.is_quiet = has_ended, math.inf, is_quiet
 
     def block(self) -> None:
         self.blocking = True

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._diagnosis.hints import for_a_call_alone
 from fabric_pg._diagnosis.messages import MOST_ROWS
 from fabric_pg._diagnosis.positions import record_call, record_earlier, tabulate
 from fabric_pg._diagnosis.reasons import Reason
@@ -57,7 +58,7 @@ def for_departure(rank: int, call: OpRecord, reports: Reports) -> Cause | None:
         return None
     if error := next(filter(None, (reports[peer]["error"] for peer in left)), None):
         return in_call(Reason.LEFT_RAISING, left, rank, call, error=error)
-    return in_call(Reason.LEFT, left, rank, call)
+    return in_call(Reason.LEFT, left, rank, call, advice=for_a_call_alone(call))
 
 
 def for_unopenable_group(

@@ -1,8 +1,10 @@
 """The likely cause of a mismatch or a deadlock, for the classic mistakes in Lightning programs."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from fabric_pg._diagnosis.records import CallRecord, Position
+from fabric_pg._transports.protocol import Moment
 
 # What a call is made for. Hints depend on these names.
 DDP_GRADIENTS = "DDP's gradient all-reduce"
@@ -12,10 +14,16 @@ LOG = "self.log"
 LOG_DIR = "trainer.log_dir"
 COMPUTE = "metric.compute"
 PROGRESS_BAR = "the progress bar's sync"
+# The first word of the term that names a call's subject.
+KEY, METRIC = "key", "metric"
 
 SAME_CALLS = (
     "Every member must make the same calls in the same order. "
     "Is one of these lines under a condition that differs between ranks?"
+)
+_SAME_ARGUMENTS = (
+    "Every member must give the same dtype, shape, reduction and root. "
+    "For tensors of different lengths, use `collective.cat`."
 )
 _SKIPPED = (
     "Has a rank skipped a batch, as after an exception or by returning None, or has it run out of data? "
@@ -26,9 +34,10 @@ _UNEVEN = (
     "`limit_train_batches` or `limit_val_batches` to the smallest."
 )
 _KEYS = (
-    "Every rank must log the same keys with `sync_dist=True`, in the same order. Lightning pairs them by order alone."
+    "Every rank must log the same keys with `sync_dist=True`, in the same order. "
+    "Lightning pairs them by order alone, so a key for each rank must not be synced."
 )
-_METRICS = "Every rank must compute the same metrics, in the same order."
+_METRICS = "Every rank must compute the same metrics, under the same names and in the same order."
 # For a call that only some ranks make. The first that applies is shown.
 _ONE_SIDED = {
     PROGRESS_BAR: (
@@ -45,29 +54,42 @@ _ONE_SIDED = {
 
 def likely_cause(positions: Sequence[Position]) -> str:
     calls = [position["call"] for position in positions]
-    apis = {call["api"] for call in calls}
-    if PROGRESS_BAR not in apis and _have_uneven_data(calls):
+    topics = set(map(_topic, calls))
+    if any(_has_more_batches(Moment(*one["moment"]), Moment(*other["moment"])) for one in calls for other in calls):
         return _UNEVEN
     # Two calls that look alike pair, and the mismatch shows only later.
     for paired in (*_paired_earlier(positions), calls):
-        names = {call["api"] for call in paired}
+        names = set(map(_topic, paired))
         if len(names) > 1 and (hint := next((hint for api, hint in _ONE_SIDED.items() if api in names), None)):
             return hint
-    if len({call["call"] for call in calls}) > 1 and apis in ({LOG}, {COMPUTE}):
-        return _KEYS if apis == {LOG} else _METRICS
-    return _SKIPPED if DDP_GRADIENTS in apis and len(apis) > 1 else SAME_CALLS
+    if len({call["call"] for call in calls}) > 1 and topics in ({LOG}, {COMPUTE}):
+        return _KEYS if topics == {LOG} else _METRICS
+    if DDP_GRADIENTS in topics and len(topics) > 1:
+        return _SKIPPED
+    is_one_call = len({(call["call"].partition("(")[0], call["number"], call["source"]) for call in calls}) == 1
+    return _SAME_ARGUMENTS if is_one_call and len({call["group"] for call in calls}) == 1 else SAME_CALLS
 
 
-def _have_uneven_data(calls: Sequence[CallRecord]) -> bool:
-    """Whether one rank is in a batch that another has ended its loop before."""
-    moments = [call["moment"] for call in calls]
-    batches = [(loop, epoch, batch) for _, loop, epoch, batch, is_past in moments if batch is not None and not is_past]
-    ends = [(loop, epoch, batch) for _, loop, epoch, batch, is_past in moments if is_past]
-    return len({epoch for _, _, epoch, _, _ in moments}) > 1 or any(
-        (loop, epoch) == (other_loop, other_epoch) and batch > (last or 0)
-        for loop, epoch, batch in batches
-        for other_loop, other_epoch, last in ends
-    )
+def for_a_call_alone(call: CallRecord) -> str:
+    """For one that the other ranks have left without making. Most often there is nothing to say."""
+    return _ONE_SIDED[call["api"]] if call["api"] in (TRAINER_SAVE, FABRIC_SAVE, LOG_DIR) else ""
+
+
+def _topic(call: CallRecord) -> str:
+    """A logged value or a metric is synced by whoever reads it first, such as `ModelCheckpoint`."""
+    subjects = {KEY: LOG, METRIC: COMPUTE} if call["api"] != PROGRESS_BAR else {}
+    return next((api for word, api in subjects.items() if re.search(rf"(\(|, ){word} ", call["call"])), call["api"])
+
+
+def _has_more_batches(own: Moment, other: Moment) -> bool:
+    """Whether one rank is in a step that the other has ended its loop without."""
+    if own.batch is None or own.is_past or not (own.hook.endswith("_step") or not own.hook):
+        return False
+    if own.epoch is not None and other.epoch is not None and own.epoch != other.epoch:
+        return own.loop == "train" and own.epoch < other.epoch
+    if own.loop != other.loop:
+        return own.loop == "train" and other.has_trained_epoch
+    return other.is_past and own.batch > (other.batch or 0)
 
 
 def _paired_earlier(positions: Sequence[Position]) -> Iterator[list[CallRecord]]:

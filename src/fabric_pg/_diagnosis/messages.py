@@ -11,6 +11,7 @@ MOST_ROWS = 20
 _MOST_RUNS = 32
 _MOST_PROCESSES = 4
 _MOST_HISTORIES = 4
+_LOOPS = {"sanity_check": "the sanity check", "validate": "validation", "test": "testing", "predict": "prediction"}
 
 
 def consecutive_runs(numbers: Iterable[int]) -> list[range]:
@@ -90,8 +91,12 @@ def describe_threads(names: Mapping[int, list[str]]) -> str:
 
 
 def _describe_moment(moment: Sequence[Any]) -> str:
-    hook, _, epoch, batch, is_past = moment
-    parts = [hook, "" if epoch is None else f"epoch {epoch}"]
+    hook, loop, epoch, batch, is_past, _ = moment
+    parts = [
+        _LOOPS.get(loop, "") if loop == "sanity_check" or not hook else "",
+        hook,
+        "" if epoch is None else f"epoch {epoch}",
+    ]
     if batch is not None:
         parts.append(f"after batch {batch}" if is_past else f"batch {batch}")
     return ", ".join(filter(None, parts))
@@ -104,10 +109,13 @@ def _describe_positions(positions: Positions) -> str:
     if positions["omitted"]:
         lines.append(f"  and {positions['omitted']:,} more")
     lines.append(positions["hint"])
+    histories: dict[str, tuple[list[int], list[CallRecord]]] = {}
+    for row in rows[:_MOST_HISTORIES]:
+        histories.setdefault(repr(row["earlier"]), ([], row["earlier"]))[0].append(row["ranks"][0])
     earlier = [
-        ("" if index else f"rank {row['ranks'][0]}", call)
-        for row in rows[:_MOST_HISTORIES]
-        for index, call in enumerate(row["earlier"])
+        ("" if index else name_ranks(ranks), call)
+        for ranks, calls in histories.values()
+        for index, call in enumerate(calls)
     ]
     if earlier:
         lines += ["Their last collectives before that:", *_tabulate(earlier, with_numbers=True)]
@@ -118,8 +126,18 @@ def _tabulate(calls: Sequence[tuple[str, CallRecord]], with_numbers: bool) -> li
     def cells(who: str, call: CallRecord) -> list[str]:
         number = f"{call['number']} of" if call["number"] else "in"
         group = "the default group" if call["api"] and call["group"] == "world" else f"group {call['group']!r}"
+        # Our own calls that the Trainer makes have a name in words, and a sequence that users do not see.
+        if " " in call["call"].partition("(")[0]:
+            return [who, call["call"], _describe_moment(call["moment"]), call["source"], "", ""]
         where = f"{number} {group}" if with_numbers else ""
-        return [who, call["api"], _describe_moment(call["moment"]), call["source"], call["call"], where]
+        return [
+            who,
+            call["api"] or "the collective",
+            _describe_moment(call["moment"]),
+            call["source"],
+            call["call"],
+            where,
+        ]
 
     columns = [column for column in zip(*(cells(*call) for call in calls), strict=True) if any(column)]
     return [f"  {line}" for line in align_columns(zip(*columns, strict=True))]

@@ -9,6 +9,8 @@ from fabric_pg._diagnosis.records import CallRecord, Position, Positions
 from fabric_pg._text import clip
 from fabric_pg._transports.protocol import Call, EarlierCall, Moment
 
+_EARLIER = 3
+
 
 def record_call(group: str, call: Call) -> CallRecord:
     return CallRecord(
@@ -30,5 +32,7 @@ def tabulate(calls: Mapping[int, CallRecord], earlier: Mapping[int, list[CallRec
         alike[repr({**call, "moment": list(call["moment"])})].append(rank)
     # The smallest sets are the likeliest culprits, so they are never the ones left out.
     shown = sorted(sorted(alike.values(), key=len)[:MOST_ROWS])
-    rows = [Position(ranks=ranks, call=calls[ranks[0]], earlier=earlier.get(ranks[0], [])) for ranks in shown]
+    rows = [
+        Position(ranks=ranks, call=calls[ranks[0]], earlier=earlier.get(ranks[0], [])[-_EARLIER:]) for ranks in shown
+    ]
     return Positions(rows=rows, omitted=len(alike) - len(rows), hint=likely_cause(rows))

@@ -23,7 +23,7 @@ class Reason(enum.Enum):
     )  # fmt: skip
     SIGTERM = PeerFailedError, "{who} was ended by SIGTERM. To stop in order, see `stop_signals`."
     LEFT = PeerFailedError, (
-        "{who} left the job while rank {rank} waited in {call}.\nDid it run out of data, or return early?"
+        "{who} left the job while rank {rank} waited in {call}.\nDid it run out of data, or return early?{advice}"
     )  # fmt: skip
     LEFT_RAISING = PeerFailedError, "{who} left the job while rank {rank} waited in {call}.\nIt was handling {error}"
     DISCONNECTED = PeerFailedError, "{who} died or was cut off while rank {rank} waited in {call}: {detail}"

@@ -30,21 +30,29 @@ class AsyncCall:
         results: list[Tensor],
         complete: Callable[[], Exception | None],
         unfinished: dict["AsyncCall", None],
+        hooked: dict["AsyncCall", None],
     ) -> None:
-        """`complete` returns the error if Gloo refuses the call. This stays in `unfinished` until that is raised."""
+        """`complete` returns the error if Gloo refuses the call. This stays in `unfinished` until that is raised.
+
+        It is in `hooked` from when a communication hook takes its future until the callbacks have run.
+        """
         self._control = control
         self._op = op
         self._results = results
         self._outcome = Outcome(complete)
-        self._unfinished = unfinished
+        self._unfinished, self._hooked = unfinished, hooked
         self._lock = threading.Lock()
         self._gates: list[Future] = []
+        self._callbacks: list[Task[None]] = []
+        # Unlike the outcome, it ends only once the futures have been told.
+        self._turn = Outcome(lambda: None)
 
     def start(self, queue: CallQueue) -> NativeWork:
         gate: Future = torch.futures.Future()
         work = work_of(self._behind(gate))
         self._unfinished[self] = None
-        queue.queue(Outcome(functools.partial(self._run, gate)))
+        self._turn = Outcome(functools.partial(self._run, gate))
+        queue.queue(self._turn)
         return work
 
     def writes_to(self, tensor: Tensor) -> bool:
@@ -58,17 +66,24 @@ class AsyncCall:
             self._unfinished.pop(self, None)
             self._result()
 
+    def finish_with_callbacks(self, seconds: float = 0) -> None:
+        self._hooked.pop(self, None)
+        self.finish(seconds)
+        await_transfer(self._control, self._turn)
+        for task in self._callbacks:
+            if not task.is_current:
+                await_transfer(self._control, task)
+
     def wait(self, work: NativeWork, timeout: timedelta) -> bool:
-        self.finish(timeout.total_seconds())
-        # A program may ask next whether it is completed, or for its result.
-        Deadline(1).poll_until(work.is_completed)
+        self.finish_with_callbacks(timeout.total_seconds())
         return True
 
     def get_future(self, work: NativeWork) -> Future:
-        self._op.block()
+        self._op.hold_callback()
         if is_amid_backward():
             # For a communication hook. DDP would raise a plain `RuntimeError`.
-            run_after_backward(self.finish)
+            run_after_backward(self.finish_with_callbacks)
+            self._hooked[self] = None
         gate: Future = torch.futures.Future()
         future = self._behind(gate)
         with self._lock:
@@ -96,7 +111,7 @@ class AsyncCall:
             gates, self._gates = self._gates, []
         for other in gates:
             # The program's callbacks may make calls and wait for them, which they could not on the queue's thread.
-            Task("callback", functools.partial(other.set_result, None), may_run_inline=True)
+            self._callbacks.append(Task("callback", functools.partial(other.set_result, None)))
 
 
 def await_foreign(control: ControlPlane, op: PendingOp, transfer: Transfer, seconds: float) -> None:

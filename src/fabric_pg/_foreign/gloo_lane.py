@@ -1,6 +1,5 @@
 """The calls on a Gloo backend. Our transports carry what they can, and Gloo gets the rest once it is checked."""
 
-import functools
 import math
 import threading
 from collections.abc import Callable
@@ -25,13 +24,13 @@ from fabric_pg._control.waiting import FailOnError, await_transfer
 from fabric_pg._foreign import operations, requests
 from fabric_pg._foreign.async_call import AsyncCall
 from fabric_pg._foreign.gloo_p2p import Message
-from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane
+from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane, LaneSpec
 from fabric_pg._foreign.operations import Operation
 from fabric_pg._foreign.origins import Caller
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Outcome
 from fabric_pg._transports.gloo.work import NativeTransfer, native_timeout
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Request, Transfer, Transport
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, MultiStepTransfer, Request, Transfer, Transport
 from fabric_pg._transports.shm.transport import ShmTransport
 
 _MOST_SCRIPTS = 1024
@@ -41,11 +40,12 @@ _JOIN_SECONDS = 1.0
 class GlooLane(Lane):
     """Runs one call at a time, in order: on the caller's thread if that waits and no call is ahead."""
 
-    def __init__(self, *arguments: Any, is_checked: bool) -> None:
-        super().__init__(*arguments)
+    def __init__(self, spec: LaneSpec) -> None:
+        super().__init__(spec)
         # Those that are under way, or that torch has refused and nobody has waited for yet.
         self.async_calls: dict[AsyncCall, None] = {}
-        self._is_checked = is_checked
+        self._hooked: dict[AsyncCall, None] = {}
+        self._is_checked = spec.check is not False
         self._queue = CallQueue()
         self._scripts: dict[tuple[str, tuple[str, ...]], object] = {}
         self._finished = finished_work([])
@@ -60,9 +60,12 @@ class GlooLane(Lane):
             return self._monitored_barrier(invocation)
         if (operation := operations.read(invocation, self.members)) is None:
             return invocation.run()
+        # A hook's callbacks may make calls, as PowerSGD's do. They must come before the next bucket on every rank.
+        for hooked in list(self._hooked) if self._hooked and is_amid_backward() else ():
+            hooked.finish_with_callbacks()
         if invocation.device_type == "cuda":
             # The call may run on another thread, and so on another stream.
-            torch.cuda.current_stream(operation.results[0].device if operation.results else None).synchronize()
+            _synchronize(operation)
         if invocation.is_async:
             work = self._make_async(operation, invocation)
         else:
@@ -84,7 +87,7 @@ class GlooLane(Lane):
                     self._runner = thread
                 else:
                     op = self._begin(call, invocation, is_blocking=True)
-                    queue.queue(turn := Outcome(functools.partial(self._complete, op, operation, invocation)))
+                    queue.queue(turn := Outcome(self._for_the_queue(op, operation, invocation)))
             if turn is not None:
                 op.hold_thread()
                 await_transfer(self.control, turn)
@@ -93,7 +96,8 @@ class GlooLane(Lane):
                 try:
                     obstacle = self._run_here(call, operation, invocation)
                 finally:
-                    self._under_way = None
+                    # A signal handler's next call finds the outer one finished.
+                    self._under_way = MultiStepTransfer(iter(())) if is_nested else None
                     if not is_nested:
                         self._runner = None
                         queue.release()
@@ -154,15 +158,15 @@ class GlooLane(Lane):
             # DDP would wait at once, in native code that no signal reaches, and that goes on after an error.
             is_made = self.run(operation, invocation.caller, invocation)
             return finished_work(operation.results, is_typed=may_be_fp16_hook) if is_made else None
-        call, is_inference = self._describe(operation, invocation.caller), torch.is_inference_mode_enabled()
+        call = self._describe(operation, invocation.caller)
         invocation.forget_caller()
         with FailOnError(self.control), self._queue.lock:
             if self.is_closed:
                 return None
             self._number(call)
             op = self._begin(call, invocation, is_blocking=False)
-            complete = functools.partial(_in_mode, is_inference, self._complete, op, operation, invocation)
-            async_call = AsyncCall(self.control, op, operation.results, complete, self.async_calls)
+            complete = self._for_the_queue(op, operation, invocation)
+            async_call = AsyncCall(self.control, op, operation.results, complete, self.async_calls, self._hooked)
             work = async_call.start(self._queue)
         if is_bucket:
             # The reducer queues its own wait after the last bucket, so ours come first.
@@ -170,6 +174,18 @@ class GlooLane(Lane):
         else:
             claim(work, async_call)
         return work
+
+    def _for_the_queue(
+        self, op: PendingOp, operation: Operation, invocation: Invocation | None
+    ) -> Callable[[], Exception | None]:
+        """On the queue's thread, Gloo must be able to write the tensors that the caller could."""
+        is_inference = torch.is_inference_mode_enabled()
+
+        def complete() -> Exception | None:
+            with torch.inference_mode(is_inference), torch.no_grad():
+                return self._complete(op, operation, invocation)
+
+        return complete
 
     def _complete(
         self, op: PendingOp, operation: Operation, invocation: Invocation | None, begun: Transfer | None = None
@@ -223,8 +239,8 @@ class GlooLane(Lane):
         finally:
             if transfer is not None:
                 transfer.abandon()
-        if invocation.device_type == "cuda" and operation.results:
-            torch.cuda.current_stream(operation.results[0].device).synchronize()
+        if invocation.device_type == "cuda":
+            _synchronize(operation)
         return None
 
     def _post_message(self, invocation: Invocation) -> Any:
@@ -248,7 +264,6 @@ class GlooLane(Lane):
             self.control.tracker.end(op)
 
 
-def _in_mode(is_inference: bool, function: Callable[..., Exception | None], *arguments: Any) -> Exception | None:
-    """On the queue's thread, Gloo must be able to write the tensors that the caller could."""
-    with torch.inference_mode(is_inference):
-        return function(*arguments)
+def _synchronize(operation: Operation) -> None:
+    if operation.op != "barrier":
+        torch.cuda.current_stream(operation.tensor.device).synchronize()

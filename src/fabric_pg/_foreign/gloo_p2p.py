@@ -15,7 +15,7 @@ from fabric_pg._c10d.work import Future, claim, native_future, wait_natively
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError
 from fabric_pg._foreign.async_call import await_foreign
-from fabric_pg._foreign.lane import LOOK_SECONDS, Lane, departures_before, fail_if_finished
+from fabric_pg._foreign.lane import LOOK_SECONDS, Lane, has_a_peer_left
 from fabric_pg._process import clock
 from fabric_pg._transports.check import digest
 from fabric_pg._transports.gloo.p2p import P2PTransfer
@@ -78,11 +78,9 @@ class Message:
         if self._has_seen_departure:
             self._has_own_tag = False
             self._wait_on_thread(self._invocation.start())
-        elif self._lane.is_closed:
-            self._has_seen_departure = True
-        elif departed := departures_before(self._control, self._op):
-            fail_if_finished(self._control, self._op, departed)
-            self._has_seen_departure = True
+        else:
+            # Not at once: the message may be on its way.
+            self._has_seen_departure = self._lane.is_closed or has_a_peer_left(self._control, self._op)
         self._next_look = clock.now() + LOOK_SECONDS
 
     def _wait_on_thread(self, work: NativeWork) -> None:

@@ -5,16 +5,18 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from fabric_pg._c10d.backends import Backend
 from fabric_pg._c10d.invocation import Invocation
+from fabric_pg._comm.cuda import CheckMode
 from fabric_pg._comm.members import Members
 from fabric_pg._control.plane import SLICE, ControlPlane
 from fabric_pg._control.roll_call import roll_call_seconds
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.records import Reports
+from fabric_pg._errors import GroupClosedError
 from fabric_pg._foreign.operations import Operation
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._ops.buffers import spec
@@ -24,7 +26,7 @@ from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transfer
 
 P2P_OPERATORS = {"send": "send", "recv_": "recv", "recv_any_source_": "recv"}
 # How often a call that waits asks whether a member has torn its collective down.
-LOOK_SECONDS = 1.0
+LOOK_SECONDS = 0.5
 
 # Blocks until all members have come, and meanwhile calls its argument, which may raise. Also gives the
 # connection's key in the store.
@@ -35,32 +37,36 @@ class DetachedError(Exception):
     """A member has torn its collective down, and makes this call, if ever, through torch alone."""
 
 
+class LaneSpec(NamedTuple):
+    """What a lane is made of."""
+
+    control: ControlPlane
+    origins: Origins
+    members: Members
+    key: str
+    backend: Backend
+    check: CheckMode
+    # Without it, calls are not checked.
+    connect: Connect | None
+
+
 class Lane(ABC):
     """Numbers the calls, which all members must make in one order, and has a transport of its own to check them.
 
     The transport connects at the first collective call, so a group that is never used costs nothing.
     """
 
-    def __init__(
-        self,
-        control: ControlPlane,
-        origins: Origins,
-        members: Members,
-        key: str,
-        backend: Backend,
-        connect: Connect | None,
-    ) -> None:
-        """Without `connect`, calls are tracked and timed, but not checked."""
-        self.control, self.members, self.key = control, members, key
+    def __init__(self, spec: LaneSpec) -> None:
+        self.control, self.members, self.key = spec.control, spec.members, spec.key
         self.transport: Transport | None = None
         self.store_key = ""
         self.is_closed = False
         # The last collective call that was pending.
         self.latest: PendingOp | None = None
-        self._origins = origins
-        self._options = backend.options
-        self._connect = connect
-        self._entered = control.tracker.entered[key] = 0
+        self._origins = spec.origins
+        self._options = spec.backend.options
+        self._connect = spec.connect
+        self._entered = self.control.tracker.entered[self.key] = 0
 
     @abstractmethod
     def make(self, invocation: Invocation) -> Any:
@@ -152,25 +158,18 @@ class Lane(ABC):
         return True
 
     def _raise_if_detached(self, op: PendingOp) -> None:
-        if departed := departures_before(self.control, op):
-            fail_if_finished(self.control, op, departed)
+        if has_a_peer_left(self.control, op):
             raise DetachedError
 
 
-def departures_before(control: ControlPlane, op: PendingOp) -> Reports:
-    """The last reports of the peers that have left the job without entering `op`."""
+def has_a_peer_left(control: ControlPlane, op: PendingOp) -> bool:
+    """Without entering `op`. If it never makes the call through torch either, the inspector fails the job."""
     reports: Reports = {}
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(TimeoutError, GroupClosedError):
         reports = control.request(
             lambda store: store.reports(op.peers) if store.departures() else {}, Deadline(roll_call_seconds(control))
         )
     # The job's own timeout error is a `TimeoutError` too.
     control.raise_if_failed()
     late = blame.awaited(control.rank, op.record(), reports)
-    return {peer: reports[peer] for peer in late if peer in reports and reports[peer]["has_left"]}
-
-
-def fail_if_finished(control: ControlPlane, op: PendingOp, departed: Reports) -> None:
-    finished = {peer: report for peer, report in departed.items() if report["has_finished"]}
-    if op.blocking and (cause := blame.for_departure(control.rank, op.record(), finished)):
-        control.fail_and_raise(cause)
+    return any(peer in reports and reports[peer]["has_left"] for peer in late)

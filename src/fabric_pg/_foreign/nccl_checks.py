@@ -129,8 +129,8 @@ class CollectiveChecker(Checker):
         with self.lock:
             batch = list(itertools.islice(self._unchecked, _BATCH))
         if batch and not self._with_transport(batch[0], functools.partial(self._compare, batch)):
-            self._drop_all()
-        elif len(self._unchecked) >= _BATCH:
+            self._pass(batch, are_made_by_all=False)
+        if len(self._unchecked) >= _BATCH:
             self._is_urgent.set()
 
     def _compare(self, batch: list[PendingOp], transport: Transport, wait: Wait) -> None:
@@ -150,17 +150,20 @@ class CollectiveChecker(Checker):
             if (total - members.size * value) % _MODULUS:
                 # The transport's own check fails on this, and fetches each member's call for the error.
                 wait(transport.start(Request("barrier"), op.call, op.timeout), op)
-        self._pass(made_by_all)
+        self._pass(made_by_all, are_made_by_all=True)
 
-    def _pass(self, ops: list[PendingOp]) -> None:
-        """The order of those that hold the stream can still deadlock, so they stay pending while the stream is busy."""
-        is_on_gpu = self._device.type == "cuda" and any(op.holds_stream for op in ops)
-        event = StreamEvent.on_default_stream(self._device) if is_on_gpu else None
+    def _pass(self, ops: list[PendingOp], are_made_by_all: bool) -> None:
+        """Some stay pending while the stream is busy: those whose order can still deadlock, or else the last."""
+        last = None if are_made_by_all else next((op for op in reversed(ops) if op.blocking), None)
+        staying = {op for op in ops if op.holds_stream or op is last} if self._device.type == "cuda" else set()
+        event = StreamEvent.on_default_stream(self._device) if staying else None
         with self.lock:
-            for op in ops if self._unchecked else ():
+            if self._is_stopped:
+                return
+            for op in ops:
                 self._unchecked.popleft()
-                if event is not None and op.holds_stream:
-                    op.leave_to_gpu(event.has_ended)
+                if event is not None and op in staying:
+                    op.leave_to_gpu(event.has_ended, is_quiet=op is not last)
                     self._on_stream.append(op)
                 else:
                     self._control.tracker.end(op)
@@ -168,11 +171,11 @@ class CollectiveChecker(Checker):
     def _retire(self) -> bool:
         with self.lock:
             ops = list(self._on_stream)
-        ended = list(itertools.takewhile(lambda op: not self._control.tracker.is_pending(op), ops))
+        ended = set(itertools.takewhile(lambda op: not self._control.tracker.is_pending(op), ops))
         with self.lock:
-            for _ in ended if self._on_stream else ():
+            while self._on_stream and self._on_stream[0] in ended:
                 self._on_stream.popleft()
-        return len(ended) < len(ops)
+            return bool(self._on_stream)
 
     def _drop_all(self) -> None:
         with self.lock:

@@ -15,10 +15,10 @@ from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign import operations
-from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane
+from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane, LaneSpec
 from fabric_pg._foreign.nccl_checks import Checker, CollectiveChecker, MessageChecker
 from fabric_pg._foreign.origins import Caller
-from fabric_pg._transports.protocol import BrokenConnectionError, Transport
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 # No member can finish one of these before all have begun it.
 _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
@@ -27,16 +27,15 @@ _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 class NcclLane(Lane):
     """A call is pending until it is checked, which shows that all members have made it."""
 
-    def __init__(self, *arguments: Any, check: bool | str, world: Transport | None) -> None:
+    def __init__(self, spec: LaneSpec, world: Transport | None) -> None:
         """`world` carries the checks of point-to-point calls, for which the members never all meet."""
-        super().__init__(*arguments)
+        super().__init__(spec)
+        check = spec.check
         self._checks_first = check is True
         self._collectives = CollectiveChecker(self, self._with_transport, check is not False)
         self._messages = None if world is None else MessageChecker(self, world, check is not False)
 
     def make(self, invocation: Invocation) -> Any:
-        if self.is_closed:
-            return invocation.run()
         if invocation.name in P2P_OPERATORS:
             return self._make_p2p(invocation)
         if (operation := operations.read(invocation, self.members)) is None:
@@ -44,19 +43,13 @@ class NcclLane(Lane):
         is_async = invocation.is_async
         # Native callers have the stream wait for their calls before the step ends.
         is_claimed = is_async and self._origins.caller(invocation.caller) in (Caller.PYTHON, Caller.OURS)
-        call, checker = self._describe(operation, invocation.caller), self._collectives
-        device = operation.results[0].device if operation.results else invocation.arguments[0].device
+        call = self._describe(operation, invocation.caller)
+        device = (operation.tensor if operation.op != "barrier" else invocation.arguments[0]).device
         holds_stream = not is_async and operation.op in _NEED_ALL and is_on_default_stream(device)
-        with checker.lock:
-            self._number(call)
-            op = self._begin(call, invocation, is_blocking=not is_claimed)
-            op.put_on_gpu(holds_stream)
-            if self._connect is None:
-                self.control.tracker.end(op)
-            else:
-                checker.add(op, device)
+        if (op := self._enter(call, invocation, device, not is_claimed, holds_stream)) is None:
+            return invocation.run()
         if self._checks_first and not is_async:
-            checker.await_checks()
+            self._collectives.await_checks()
         return self._launch(invocation, op, is_claimed)
 
     def await_checks(self) -> None:
@@ -81,14 +74,27 @@ class NcclLane(Lane):
     def _checkers(self) -> list[Checker]:
         return [self._collectives] if self._messages is None else [self._collectives, self._messages]
 
+    def _enter(
+        self, call: Call, invocation: Invocation, device: torch.device, is_blocking: bool, holds_stream: bool
+    ) -> PendingOp | None:
+        with self._collectives.lock:
+            if self.is_closed:
+                return None
+            self._number(call)
+            op = self._begin(call, invocation, is_blocking)
+            op.put_on_gpu(holds_stream)
+            self._collectives.add(op, device)
+            return op
+
     def _make_p2p(self, invocation: Invocation) -> Any:
         # NCCL ignores tags.
         if self._messages is None or (op := self._new_p2p_op(invocation, 0, self.timeout)) is None:
             return invocation.run()
         op.put_on_gpu(holds_stream=False)
         with self._messages.lock:
-            self.control.begin(op)
-            self._messages.add(op, invocation.arguments[0][0].device)
+            if not self.is_closed:
+                self.control.begin(op)
+                self._messages.add(op, invocation.arguments[0][0].device)
         return self._launch(invocation, op, is_claimed=True)
 
     def _launch(self, invocation: Invocation, op: PendingOp, is_claimed: bool) -> Any:
@@ -107,7 +113,7 @@ class NcclLane(Lane):
         return result
 
     def _with_transport(self, op: PendingOp, use: Callable[[Transport, Callable[..., None]], None]) -> bool:
-        """For the checker's thread. `use` also gets the way to wait. Returns False once a member has detached."""
+        """For the checker's thread. `use` also gets the way to wait. Returns False if there is no transport."""
         with FailOnError(self.control, op, self.members.ranks), torch.inference_mode():
             try:
                 if (transport := self._open(op)) is None:

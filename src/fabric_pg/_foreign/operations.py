@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fabric_pg._c10d.invocation import Invocation
 from fabric_pg._comm.members import Members
@@ -35,6 +36,11 @@ class Operation:
     root: int = 0
     # In `all_to_all`, the number of elements for each member and from each.
     counts: tuple[Sequence[int], Sequence[int]] = ((), ())
+
+    @property
+    def tensor(self) -> Tensor:
+        """One of its tensors, unless it is a barrier. Only the root of a `gather` has results."""
+        return self.results[0] if self.results else _listed(self.given if self.given is not None else [])[0]
 
     @property
     def is_bare(self) -> bool:
@@ -98,8 +104,8 @@ def _row_spec(side: Side, piece: Tensor) -> str:
 
 
 def _unknown(invocation: Invocation, members: Members) -> Operation:
-    first = invocation.arguments[0]
-    return Operation(invocation.name.strip("_"), (), _listed(first))
+    tensors = [leaf for leaf in tree_leaves(invocation.arguments) if isinstance(leaf, Tensor)]
+    return Operation(invocation.name.strip("_"), (), tensors)
 
 
 def _all_reduce(invocation: Invocation, members: Members) -> Operation | None:

@@ -13,7 +13,7 @@ from fabric_pg._process.logs import log_once
 from fabric_pg._process.stacks import is_users, line_of, module_of
 from fabric_pg._transports.protocol import NOWHERE, Call, EarlierCall, Moment
 
-_REMEMBERED = 3
+_REMEMBERED = 4
 _MOST_FUNCTIONS = 20_000
 _OWN_NCCL = "fabric_pg._transports.nccl"
 

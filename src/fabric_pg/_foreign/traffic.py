@@ -1,6 +1,5 @@
 """One generation's end of the door: which process groups it takes, and the lane of each."""
 
-import functools
 import math
 import threading
 import weakref
@@ -18,6 +17,7 @@ from fabric_pg._c10d.invocation import Invocation
 from fabric_pg._c10d.tables import is_registered
 from fabric_pg._c10d.work import drop_latest
 from fabric_pg._comm.communicator import Communicator
+from fabric_pg._comm.cuda import CheckMode
 from fabric_pg._comm.members import Members
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import WORLD
@@ -25,12 +25,12 @@ from fabric_pg._diagnosis.positions import record_earlier
 from fabric_pg._diagnosis.records import RankReport
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.gloo_lane import GlooLane
-from fabric_pg._foreign.lane import Connect, Lane
+from fabric_pg._foreign.lane import Connect, Lane, LaneSpec
 from fabric_pg._foreign.nccl_lane import NcclLane
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._foreign.symptoms import Symptoms
 from fabric_pg._process.stacks import ProgramThread, threads_at_work
-from fabric_pg._process.threads import OtherThreads, Task
+from fabric_pg._process.threads import OtherThreads
 from fabric_pg._transports.protocol import Transport
 
 # A thread that stands still in one of these waits for other ranks, in native code.
@@ -52,9 +52,11 @@ class Connections(Protocol):
     """Where lanes get their transports."""
 
     @property
-    def check(self) -> bool | str: ...
+    def check(self) -> CheckMode: ...
 
-    def connector_for_torch(self, members: Members, key: str, timeout: float) -> Connect | None: ...
+    def connector_for_torch(
+        self, members: Members, key: str, timeout: float, needs_network: bool
+    ) -> Connect | None: ...
 
     def world_transport(self) -> Transport | None: ...
 
@@ -74,15 +76,16 @@ class Traffic:
         # By the type of the device.
         self._routes: weakref.WeakKeyDictionary[ProcessGroup, dict[str, Lane]] = weakref.WeakKeyDictionary()
         self._lanes: dict[Lane, weakref.ref[ProcessGroup]] = {}
-        self._older_threads = OtherThreads()
+        self._older_threads = OtherThreads(())
         self._only_threads: OtherThreads | None = None
+        self._is_stopped = False
         self._lock = threading.RLock()
 
     @property
     def holds_program(self) -> bool:
         """Whether the program, if it stands still, does so for a foreign call, or in torch's set-up of a group."""
         waits = (op for op in self._control.tracker.tracked() if op.is_foreign and op.timeout < math.inf)
-        if any(op.thread == self.program.ident or (op.blocking and op.thread is None) for op in waits):
+        if any(op.blocking or op.thread is not None for op in waits):
             return True
         return self.is_in_torch_distributed
 
@@ -95,7 +98,7 @@ class Traffic:
         if self._control.size == 1 or (door.handlers()[:1] == (self,) and self._only_threads is None):
             return
         # A thread that is at work already, as for `async_save`, is at another point on each rank.
-        self._connections, self._older_threads, self._only_threads = connections, OtherThreads(), None
+        self._connections, self._older_threads, self._only_threads = connections, OtherThreads(threads_at_work()), None
         for earlier in door.handlers():
             if isinstance(earlier, Traffic) and earlier is not self:
                 earlier.step_back(self._older_threads if takes_all else None)
@@ -138,6 +141,12 @@ class Traffic:
         groups = filter(is_registered, self._scope.with_traffic())
         return {_key(group, kind): 0 for group in groups for kind in ("gloo", "nccl")}
 
+    def stop(self) -> list[Lane]:
+        """Make no more lanes, and give those that there are."""
+        with self._lock:
+            self._is_stopped = True
+            return self.lanes()
+
     def close(self) -> None:
         """Call it once the lanes are closed."""
         self._connections = None
@@ -151,7 +160,9 @@ class Traffic:
             lane = self.lane_of(invocation.group, invocation.device_type)
             return NotImplemented if lane is None else lane.make(invocation)
         except RuntimeError as error:
-            failure = self.symptoms.failure_behind(error, invocation.name.strip("_"))
+            # Programs catch the timeout of `monitored_barrier`, which looks like a broken connection.
+            op = invocation.name.strip("_")
+            failure = None if op == "monitored_barrier" else self.symptoms.failure_behind(error, op)
             if failure is not None or isinstance(error, CollectiveError):
                 self._control.failure.mark_delivered()
             if failure is not None:
@@ -185,7 +196,7 @@ class Traffic:
         if not is_known or group.size() == 1 or group not in self._scope.with_traffic():
             return None
         with self._lock:
-            if (connections := self._connections) is None:
+            if (connections := self._connections) is None or self._is_stopped:
                 return None
             self._close_lanes_of_destroyed_groups(connections)
             key, lanes = _key(group, "nccl" if is_nccl(backend) else "gloo"), self._routes.setdefault(group, {})
@@ -196,13 +207,13 @@ class Traffic:
             return lane
 
     def _new_lane(self, connections: Connections, group: ProcessGroup, backend: Any, key: str) -> Lane:
-        control, check = self._control, connections.check
+        control, timeout = self._control, backend.options._timeout.total_seconds()
         members = Members.seen_by(control.rank, _title(group), tuple(dist.get_process_group_ranks(group)))
-        connect = connections.connector_for_torch(members, key, backend.options._timeout.total_seconds())
-        if is_nccl(backend):
-            world = connections.world_transport()
-            return NcclLane(control, self.origins, members, key, backend, connect, check=check, world=world)
-        return GlooLane(control, self.origins, members, key, backend, connect, is_checked=check is not False)
+        # Unchecked, a transport over the network would have nothing to add to the group's own Gloo.
+        needs_network = is_nccl(backend) or connections.check is not False
+        connect = connections.connector_for_torch(members, key, timeout, needs_network)
+        spec = LaneSpec(control, self.origins, members, key, backend, connections.check, connect)
+        return NcclLane(spec, connections.world_transport()) if is_nccl(backend) else GlooLane(spec)
 
     def _close_lanes_of_destroyed_groups(self, connections: Connections) -> None:
         """torch does not tell when a group is destroyed. A program that keeps making groups comes here often enough."""
@@ -210,7 +221,7 @@ class Traffic:
         for lane in gone:
             del self._lanes[lane]
         if gone:
-            Task("reaper", functools.partial(connections.close, (), gone), may_run_inline=True)
+            connections.close((), gone)
 
 
 def _key(group: ProcessGroup, kind: str) -> str:

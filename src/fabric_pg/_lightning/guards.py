@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from fabric_pg._compat import not_compiled
 from fabric_pg._errors import CollectiveError
 from fabric_pg._lightning import shortcuts
@@ -27,7 +29,8 @@ class Guard:
     shortcut: Callable[..., Any] | None = None
 
     def __call__(self, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
-        if hook.is_traced_alone:
+        # The door sees the calls of a compiled graph too, so there is no reason to break it.
+        if is_dynamo_compiling():
             return hook.trace_original(*args, **kwargs)
         return _run_guarded(self, hook, args, kwargs)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fabric_pg._c10d.door import handlers
+from fabric_pg._diagnosis.hints import KEY
 from fabric_pg._foreign.origins import Subject
 from fabric_pg._lightning.hook import internal
 from fabric_pg._patches.table import Patch
@@ -30,7 +31,7 @@ def _is_synced(result: Any) -> bool:
 
 
 def _key_of(result: Any) -> Subject:
-    return Subject(f"key {result.meta.name!r}")
+    return Subject(f"{KEY} {result.meta.name!r}")
 
 
 def _wrap_update(original: Callable[..., None]) -> Callable[..., None]:

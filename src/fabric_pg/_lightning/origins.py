@@ -28,16 +28,20 @@ _OF_TRAINER = {
     **{f"strategies.parallel:{name}": f"strategy.{name}" for name in ("all_gather", "reduce_boolean_decision")},
     "strategies.ddp:reduce": "strategy.reduce",
 }
-_OF_METRICS = {"torchmetrics.metric:": hints.COMPUTE}
+_OF_OTHERS = {
+    "torchmetrics.metric:": hints.COMPUTE,
+    **{f"fabric_pg._lightning.shortcuts:{name}": f"strategy.{name}" for name in ("barrier", "broadcast", "all_reduce")},
+}
 # The strategy's methods that run as part of `training_step`.
 _IN_A_STEP = ("backward", "optimizer_step")
-_AFTER_THE_BATCHES = ("epoch_end", "on_train_end", "on_validation_end", "on_test_end", "on_predict_end")
+_AFTER_THE_EPOCHS = ("on_train_end", "on_fit_end", "teardown")
+_AFTER_THE_BATCHES = ("epoch_end", "on_validation_end", "on_test_end", "on_predict_end")
 
 
 def teach(runtime: Runtime, owner: Any) -> None:
     """For the Fabric or Trainer whose run begins."""
     package, names = package_of(owner), _OF_FABRIC if is_fabric(owner) else _OF_TRAINER
-    names = {f"{package}.{path}": name for path, name in names.items()} | _OF_METRICS
+    names = {f"{package}.{path}": name for path, name in names.items()} | _OF_OTHERS
     runtime.name_calls(names, (lambda: NOWHERE) if is_fabric(owner) else functools.partial(_moment, weakref.ref(owner)))
 
 
@@ -46,7 +50,7 @@ def _moment(reference: "weakref.ref[Any]") -> Moment:
         return NOWHERE
     hook, stage = trainer.lightning_module._current_fx_name or "", trainer.state.stage
     hook = "training_step" if hook in _IN_A_STEP else hook
-    if stage is None:
+    if stage is None or hook in _AFTER_THE_EPOCHS:
         return Moment(hook)
     loop = trainer.fit_loop.epoch_loop if stage == "train" else trainer._active_loop
     progress = loop.batch_progress
@@ -54,7 +58,8 @@ def _moment(reference: "weakref.ref[Any]") -> Moment:
     # Between two batches, it is the next one's turn.
     batch = progress.current.ready - 1 if is_past or hook or not _is_between(progress) else progress.current.ready
     epoch = trainer.current_epoch if trainer.state.fn == "fit" else None
-    return Moment(hook, stage.value, epoch, batch if batch >= 0 else None, is_past)
+    has_trained = is_past if stage == "train" else trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+    return Moment(hook, stage.value, epoch, batch if batch >= 0 else None, is_past, has_trained)
 
 
 def _is_between(progress: Any) -> bool:

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from fabric_pg._c10d.door import handlers
 from fabric_pg._compat import not_compiled
+from fabric_pg._diagnosis.hints import METRIC
 from fabric_pg._foreign.origins import Subject
 from fabric_pg._patches.table import Patch
 
@@ -29,12 +30,13 @@ class _Names:
 
     def describe(self, metric: Metric) -> str:
         known = self._paths.get(id(metric))
-        if (known is None or known[0]() is not metric) and (module := self._module()) is not None:
+        known = known if known is not None and known[0]() is metric else None
+        if known is None and (module := self._module()) is not None:
             parts = [(metric, ""), *((part, path) for path, part in module.named_modules() if isinstance(part, Metric))]
             self._paths = {id(part): (weakref.ref(part), path) for part, path in parts}
             known = self._paths[id(metric)]
         path = known[1] if known else ""
-        return f"metric {type(metric).__name__} {path!r}" if path else f"metric {type(metric).__name__}"
+        return f"{METRIC} {type(metric).__name__} {path!r}" if path else f"{METRIC} {type(metric).__name__}"
 
 
 _names = _Names()

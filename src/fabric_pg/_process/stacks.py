@@ -22,6 +22,12 @@ _BYSTANDERS = (
     "neptune.", "pydevd.", "pytorch_lightning.", "rich.", "sentry_sdk.", "tensorboard.", "tensorboardX.",
     "torch._inductor.", "torch.distributed.elastic.", "torch.utils.data.", "tqdm.", "wandb.",
 )  # fmt: skip
+# Of all our threads, it alone runs the program's code.
+_CALLBACK_THREAD = "fabric_pg-callback"
+
+_reading = threading.RLock()
+# A child would inherit it locked.
+os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release)
 
 # Equal for as long as a thread is inside one native call.
 Position = tuple[FrameType, int]
@@ -82,7 +88,7 @@ def threads_at_work() -> dict[int, str]:
     return {
         ident: names.get(ident, "a native thread")
         for ident, stack in _stacks().items()
-        if ident == main or not _is_bystander(stack)
+        if ident == main or names.get(ident) == _CALLBACK_THREAD or not _is_bystander(stack)
     }
 
 
@@ -99,13 +105,14 @@ def _stacks() -> dict[int, list[FrameType]]:
     """By thread, innermost first."""
     # Python 3.11 may collect garbage as it hands out a frame. That can deadlock it, or let the program run on and
     # leave the frame, which crashes it.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return {ident: list(_frames_from(frame)) for ident, frame in sys._current_frames().items()}
-    finally:
-        if was_enabled:
-            gc.enable()
+    with _reading:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return {ident: list(_frames_from(frame)) for ident, frame in sys._current_frames().items()}
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Generic, Literal, TypeVar
 
 from fabric_pg._process import clock
@@ -90,11 +90,13 @@ class Task(Outcome[T]):
 
 
 class OtherThreads:
-    """The threads that run beside the calling one at this moment. Autograd's own do not count."""
+    """Those of some threads that run beside the calling one. Autograd's own do not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, idents: Collection[int]) -> None:
         others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-        self._threads = {thread.ident: thread for thread in others if not thread.name.startswith("Dummy-")}
+        self._threads = {
+            thread.ident: thread for thread in others if thread.ident in idents and not thread.name.startswith("Dummy-")
+        }
 
     def has_current(self) -> bool:
         # The system gives the id of a thread that has ended to a later one.

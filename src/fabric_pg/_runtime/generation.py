@@ -19,6 +19,7 @@ from fabric_pg._c10d.backends import timeout_of
 from fabric_pg._c10d.intercept import GlooRequest, intercepting_gloo
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._comm.fence import StepFence
+from fabric_pg._comm.plan import Plan
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.stop_agreement import StopAgreement
@@ -31,13 +32,12 @@ from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._foreign.traffic import Traffic
 from fabric_pg._network.gloo_network import GlooNetwork
-from fabric_pg._ops import in_place
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import ExitHook, is_failure, set_exit_code
 from fabric_pg._process.logs import log
 from fabric_pg._process.signals import SIGNAL_COUNTER
-from fabric_pg._process.stacks import threads_at_work
+from fabric_pg._process.stacks import calling_line, threads_at_work
 from fabric_pg._runtime import mesh
 from fabric_pg._runtime.abort_steps import AbortState, run_steps
 from fabric_pg._runtime.group_factory import GroupFactory
@@ -49,6 +49,7 @@ from fabric_pg._runtime.settings import NODE, Settings
 from fabric_pg._runtime.store_host import StoreHost
 from fabric_pg._runtime.supervisor import Supervisor
 from fabric_pg._runtime.world import Handover, WorldSpec, remember_job
+from fabric_pg._transports.protocol import Call, Request
 
 T = TypeVar("T")
 
@@ -185,7 +186,8 @@ class Generation:
         # Not as an operation: a signal handler, such as Lightning's for SLURM, may make calls of its own meanwhile.
         comm = self._step_barrier
         assert comm.cpu is not None
-        comm.cpu.run(in_place.named_barrier("the Trainer's barrier before a step"), comm.timeout)
+        call = Call("the Trainer's barrier before a step", source=calling_line(), moment=self.traffic.origins.moment())
+        comm.cpu.run(Plan(call, Request("barrier"), lambda: None), comm.timeout)
 
     def device_mesh(self) -> DeviceMesh:
         assert self.network is not None
@@ -292,7 +294,7 @@ class Generation:
                     self.run_end.await_late_ranks(self.patience)
                 deadline = Deadline(self.settings.teardown_timeout)
             if self._factory is not None and not control.has_failed:
-                deadline = self._factory.stop_calls(self._comms(), handled is None, self.traffic.lanes())
+                deadline = self._factory.stop_calls(self._comms(), handled is None, self.traffic.stop())
         except BaseException as interruption:
             control.fail_with(interruption)
             raise
@@ -331,7 +333,7 @@ class Generation:
         self.process_groups.note_release()
         if self._factory is not None:
             self._table.close(has_failed)
-            self._factory.release(deadline, self.traffic.lanes())
+            self._factory.release(deadline, self.traffic.stop())
         self.traffic.close()
         self._factory = self._step_barrier = None
         self.process_groups.close(deadline, has_failed, is_exiting)

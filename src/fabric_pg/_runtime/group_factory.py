@@ -121,9 +121,13 @@ class GroupFactory:
         self._comms.append(comm)
         return comm
 
-    def connector_for_torch(self, members: Members, name: str, timeout: float) -> Connect | None:
+    def connector_for_torch(self, members: Members, name: str, timeout: float, needs_network: bool) -> Connect | None:
         """How a lane gets its transport. It is not that of a named group, whose calls are in an order of their own."""
-        return None if self._network.binding is None else functools.partial(self._connect_lane, members, name, timeout)
+        return (
+            None
+            if self._network.binding is None
+            else functools.partial(self._connect_lane, members, name, timeout, needs_network)
+        )
 
     def world_transport(self) -> Transport | None:
         world = self._comms[0].cpu
@@ -170,9 +174,11 @@ class GroupFactory:
     def _disconnect(self, comms: Sequence[Communicator], deadline: Deadline, lanes: Sequence[Lane] = ()) -> None:
         aborted = self.control.has_failed
         deadline = Deadline(min(deadline.remaining, REAP_SECONDS) if aborted else max(deadline.remaining, REAP_SECONDS))
-        steps = [functools.partial(comm.close_transports, deadline.remaining) for comm in comms]
+        steps: list[Callable[[], None]] = [
+            functools.partial(comm.close_transports, deadline.remaining) for comm in comms
+        ]
         steps += [functools.partial(comm.process_group.close, aborted) for comm in comms if comm.process_group]
-        steps += [functools.partial(lane.close) for lane in lanes]
+        steps += [lane.close for lane in lanes]
         # NCCL shuts down in step with the other members, who may take their groups in another order.
         for error in run_in_parallel("reaper", steps, deadline):
             if not (aborted and isinstance(error, TimeoutError)):
@@ -216,7 +222,7 @@ class GroupFactory:
             return transport, self._share_memory(members, op, {rank: row[1] for rank, row in values.items()}, transport)
 
     def _connect_lane(
-        self, members: Members, name: str, timeout: float, check: Callable[[], None]
+        self, members: Members, name: str, timeout: float, needs_network: bool, check: Callable[[], None]
     ) -> tuple[Transport | None, str]:
         """The call that needs it is the pending one, and has the deadline."""
         key = self._next_key(f"/{name}", members.ranks)
@@ -224,8 +230,7 @@ class GroupFactory:
         preferences = meet(self.control, op, ShmPreference.of(self._settings.network), check)
         if (shm := self._share_memory(members, op, preferences, MissingTransport())) is not None:
             return shm, key
-        # Unchecked, it would have nothing to add to the process group's own Gloo.
-        if not self._is_checked and name.startswith("gloo/"):
+        if not needs_network:
             return None, key
         return connect_interruptibly(self.control, lambda: self._backends.new_transport(members, key, timeout)), key
 

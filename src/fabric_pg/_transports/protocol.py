@@ -41,6 +41,8 @@ class Moment(NamedTuple):
     batch: int | None = None
     # Whether the loop has ended, and `batch` was its last.
     is_past: bool = False
+    # Whether the epoch's last training batch is over.
+    has_trained_epoch: bool = False
 
 
 NOWHERE = Moment()
