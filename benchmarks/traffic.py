@@ -29,13 +29,15 @@ PLUGINS = {
 WIDTH, LAYERS, BATCH = 2048, 6, 8
 
 
-def median_seconds(call, count, between=lambda: None):
+def median_seconds(call, turns, calls=1, between=lambda: None):
+    """Of one call, from turns of `calls` in a row."""
     times = []
-    for _ in range(count):
+    for _ in range(turns):
         between()
         start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
     return statistics.median(times)
 
 
@@ -43,18 +45,18 @@ def calls(plugins):
     (fabric := L.Fabric(accelerator="cpu", devices=2, plugins=plugins)).launch()
     small, large = torch.zeros(1), torch.zeros(1 << 18)
     return {
-        "`fabric.all_reduce`": median_seconds(lambda: fabric.all_reduce(small), 1000),
-        "`fabric.barrier`": median_seconds(fabric.barrier, 1000),
-        "`fabric.broadcast`": median_seconds(lambda: fabric.broadcast({"step": 1}), 1000),
-        "`dist.all_reduce`, 4 B": median_seconds(lambda: dist.all_reduce(small), 1000),
-        "`dist.all_reduce`, 1 MB": median_seconds(lambda: dist.all_reduce(large), 300),
+        "`fabric.all_reduce`": median_seconds(lambda: fabric.all_reduce(small), 25, 40),
+        "`fabric.barrier`": median_seconds(fabric.barrier, 25, 40),
+        "`fabric.broadcast`": median_seconds(lambda: fabric.broadcast({"step": 1}), 25, 40),
+        "`dist.all_reduce`, 4 B": median_seconds(lambda: dist.all_reduce(small), 25, 40),
+        "`dist.all_reduce`, 1 MB": median_seconds(lambda: dist.all_reduce(large), 25, 10),
     }
 
 
 def nccl(plugins):
     (fabric := L.Fabric(accelerator="cuda", devices=2, plugins=plugins)).launch()
     small = torch.zeros(1, device=fabric.device)
-    return {"`dist.all_reduce`": median_seconds(lambda: dist.all_reduce(small), 1000, torch.cuda.synchronize)}
+    return {"`dist.all_reduce`": median_seconds(lambda: dist.all_reduce(small), 1000, between=torch.cuda.synchronize)}
 
 
 class Tiny(L.LightningModule):
@@ -76,7 +78,7 @@ def trainer(plugins):
     fit = L.Trainer(
         accelerator="cpu", devices=2, plugins=plugins, max_epochs=1, enable_model_summary=False, **quiet
     ).fit
-    fit(model := Tiny(), torch.utils.data.DataLoader(torch.randn(1000, 8)))
+    fit(model := Tiny(), torch.utils.data.DataLoader(torch.randn(800, 8)))
     return {
         "A Trainer step of a tiny model": statistics.median(
             torch.tensor(model.starts, dtype=torch.double).diff().tolist()
@@ -95,7 +97,7 @@ def step_seconds(plugins, strategy):
         fabric.backward(model(batch).square().mean())
         optimizer.step()
 
-    return median_seconds(step, 11, fabric.barrier)
+    return median_seconds(step, 9, between=fabric.barrier)
 
 
 def ddp(plugins):
@@ -131,7 +133,7 @@ def compare(program, contenders, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=["calls", "trainer", "ddp", "fsdp"])
     parser.add_argument("--nccl", action="store_true")
     parser.add_argument("--as", dest="role", nargs=2, help=argparse.SUPPRESS)
