@@ -14,6 +14,7 @@ import lightning as L
 import pytest
 import torch
 from harness import (
+    DEADLINE,
     ROOT,
     die,
     endings_of,
@@ -32,6 +33,9 @@ from running import python
 from torch.utils.data import DataLoader
 
 from fabric_pg import MismatchError, PeerFailedError, TorchCollective, restartable
+from fabric_pg._control.roll_call import roll_call
+from fabric_pg._diagnosis.blame import blocked_by
+from fabric_pg._process.clock import Deadline
 
 PROGRAM = ROOT / "tests/programs/restarts.py"
 FINISHED = "finished on {} ranks with [0, 1, 2, 3, 4, 5]"
@@ -105,14 +109,17 @@ def test_a_rank_that_was_left_out_does_not_save(tmp_path):
 
 
 def test_a_trainer_that_has_got_sigterm_is_not_restarted():
-    def fault():
+    def fault(collective):
+        # Rank 0 must have begun the next step, or it would stop in order before that.
+        control = collective._runtime.current.control
+        assert Deadline(DEADLINE).poll_until(lambda: 1 in blocked_by(0, roll_call(control, {0, 1})))
         signal.raise_signal(signal.SIGTERM)
         raise OSError
 
     def work(rank):
         def fit(collective):
             attempts.append(None)
-            new_trainer(plugin=collective, max_epochs=4).fit(Fragile(fault if rank else lambda: None))
+            new_trainer(plugin=collective, max_epochs=4).fit(Fragile(lambda: rank and fault(collective)))
 
         attempts = []
         return type(error_of(lambda: restartable(fit)(TorchCollective()))[0]), len(attempts)
