@@ -109,7 +109,9 @@ def endings_of(fn, world_size, deadline=DEADLINE, **arguments):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """It is left in TIME_WAIT, so the system gives it to nobody else, and a server can still ask for it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
