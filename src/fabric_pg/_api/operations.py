@@ -1,7 +1,7 @@
 """The operations that a collective and each of its groups offer."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 import torch
 import torch.distributed as dist
@@ -383,6 +383,54 @@ class Operations(ByValue, Collective):
     ) -> Tensor | Work[Tensor]:
         """Overwrite `tensor` with what `src` sends, or any member if it is left out, and return it."""
         return self._run_p2p(in_place.recv, (tensor, src, group_src, tag), timeout, async_op)
+
+    @overload
+    def sendrecv(
+        self,
+        tensor: Tensor,
+        dst: Rank = None,
+        out: Tensor | None = None,
+        src: Rank = None,
+        *,
+        group_dst: Rank = None,
+        group_src: Rank = None,
+        timeout: Timeout = None,
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def sendrecv(
+        self,
+        tensor: Tensor,
+        dst: Rank = None,
+        out: Tensor | None = None,
+        src: Rank = None,
+        *,
+        group_dst: Rank = None,
+        group_src: Rank = None,
+        timeout: Timeout = None,
+        async_op: Literal[True],
+    ) -> Work[Tensor]: ...
+    @all_or_nothing(open_comm_of, is_p2p=True)
+    def sendrecv(
+        self,
+        tensor: Tensor,
+        dst: Rank = None,
+        out: Tensor | None = None,
+        src: Rank = None,
+        *,
+        group_dst: Rank = None,
+        group_src: Rank = None,
+        timeout: Timeout = None,
+        async_op: bool = False,
+    ) -> Tensor | Work[Tensor]:
+        """Send `tensor` to `dst` and overwrite `out` with what `src` sends, both at once. Returns `out`.
+
+        A ring of these cannot deadlock. Only the partners take part, with this call or with `recv` and `send`.
+        `out` may be `tensor` itself, and a rank may be its own partner.
+        """
+        comm, arguments = self._comm(), (tensor, dst, group_dst, out, src, group_src)
+        work = comm.start_messages("sendrecv", lambda: in_place.sendrecv(comm, *arguments), cast(Tensor, out), timeout)
+        return work if async_op else work.wait()
 
     @overload
     def barrier(

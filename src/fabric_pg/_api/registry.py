@@ -18,6 +18,7 @@ from fabric_pg._arguments import (
     as_ranks,
     require_in_world,
 )
+from fabric_pg._c10d.backends import require_known_backend
 from fabric_pg._c10d.tables import is_registered
 from fabric_pg._comm.plan import Plan
 from fabric_pg._control.tracker import WORLD
@@ -93,6 +94,7 @@ class Registry(Mapping[str, Group]):
             raise TypeError(f"`process_group` must be a torch `ProcessGroup`, not {given!r}.")
         if not is_registered(given):
             raise ValueError("torch does not know `process_group`. Pass a live one from `new_group` or a mesh.")
+        require_known_backend(given, runtime.current.spec.device_type)
         control = runtime.groups.factory.control
         if (dist.get_rank(), dist.get_world_size()) != (control.rank, control.size):
             raise ValueError("`process_group` counts its ranks in another world than this collective's.")

@@ -8,7 +8,8 @@ from datetime import timedelta
 import torch
 from torch.distributed import ProcessGroup
 
-from fabric_pg._c10d.backends import Backend, backends_of, gloo_context_count, is_gloo
+from fabric_pg._c10d.backends import Backend, backends_of, gloo_context_count, is_gloo, is_nccl
+from fabric_pg._c10d.nccl import abort_nccl
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log
 from fabric_pg._process.threads import Task, run_in_parallel
@@ -40,7 +41,9 @@ def _time_out_on_each_peer(backend: Backend, tag: int) -> None:
 def abort_group(group: ProcessGroup, with_gloo: bool = True) -> None:
     """NCCL aborts wait for each other, so all groups must be aborted at once, each on its own thread."""
     for backend in sorted(backends_of(group), key=is_gloo, reverse=True):
-        if not is_gloo(backend):
+        if is_nccl(backend):
+            abort_nccl(backend)
+        elif not is_gloo(backend):
             backend.abort()
         elif with_gloo:
             close_sockets(backend)

@@ -23,6 +23,12 @@ Backend = Any
 GlooDevice = Any
 NativeWork = Any
 HAS_LAZY_GLOO = "lazy_init" in native_c10d.ProcessGroupGloo.create_device.__doc__
+NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
+_BROKEN_CONNECTION = re.compile(
+    r"gloo/transport/|Application timeout caused pair closure|NCCL.*abort|remote process exited|ncclRemoteError"
+    r"|NCCL Async Error|NCCL operation (failed|timed out)",
+    re.IGNORECASE,
+)
 
 REDUCE_OPS: dict[str, Any] = {
     "sum": ReduceOp.SUM,
@@ -85,18 +91,9 @@ def set_gloo_timeout(backend: Backend, seconds: float) -> None:
     backend._set_default_timeout(timedelta(seconds=seconds))
 
 
-def new_nccl_backend(store: Store, rank: int, ranks: Sequence[int], name: str, seconds: float) -> Backend:
-    """Returns at once. NCCL connects, and takes GPU memory, on the first call."""
-    settings = native_c10d.ProcessGroupNCCL.Options()
-    settings._timeout = timedelta(seconds=seconds)
-    settings.global_ranks_in_group = list(ranks)
-    settings.group_name = name
-    return native_c10d.ProcessGroupNCCL(store, rank, len(ranks), settings)
-
-
 def new_process_group(store: Store, backend: Backend, name: str, description: str) -> ProcessGroup:
     group: Any = ProcessGroup(store, backend.rank(), backend.size())
-    kind = getattr(ProcessGroup.BackendType, backend.name().upper())
+    kind = ProcessGroup.BackendType.GLOO if is_gloo(backend) else ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
     for device in (CPU, CUDA) if is_gloo(backend) else (CUDA,):
         group._register_backend(device, kind, backend)
@@ -121,8 +118,8 @@ def backend_for(group: ProcessGroup, device_type: str) -> Backend | None:
 
 
 def is_broken_connection(text: str) -> bool:
-    """Gloo raises plain `RuntimeError`s."""
-    return bool(re.search(r"gloo/transport/|Application timeout caused pair closure|NCCL.*abort", text, re.I))
+    """Gloo and `nccl2` raise plain `RuntimeError`s."""
+    return bool(_BROKEN_CONNECTION.search(text))
 
 
 def is_gloo(backend: Backend) -> bool:
@@ -130,7 +127,7 @@ def is_gloo(backend: Backend) -> bool:
 
 
 def is_nccl(backend: Backend) -> bool:
-    return bool(backend.name() == "nccl")
+    return backend.name() in NCCL_NAMES
 
 
 def backend_name(group: ProcessGroup) -> str:
@@ -138,14 +135,18 @@ def backend_name(group: ProcessGroup) -> str:
     return "nccl" if any(map(is_nccl, backends_of(group))) else "gloo"
 
 
-def nccl_error(backend: Backend) -> str | None:
-    """What torch's watchdog has found, such as 'TIMEOUT' or 'COMM_ERROR'."""
-    name: str = backend.get_error().name
-    return None if name == "SUCCESS" else name
-
-
-def count_calls(backend: Backend) -> int:
-    return int(backend._get_sequence_number_for_group())
+def require_known_backend(group: ProcessGroup, device_type: str | None = None) -> None:
+    """Of another backend for CUDA tensors we know neither when its calls have ended, nor how to abort them."""
+    backend = backend_for(group, "cuda")
+    if backend is None or is_gloo(backend) or is_nccl(backend):
+        return
+    # Such as MPI, which registers for both kinds of device.
+    if backend is backend_for(group, "cpu") and (device_type == "cpu" or not torch.cuda.device_count()):
+        return
+    raise ValueError(
+        f"The process group's backend for CUDA tensors is {backend.name()!r}, which fabric_pg can neither watch nor "
+        f"abort. Use one of {', '.join(map(repr, ('gloo', *NCCL_NAMES)))}, upgrade fabric-pg, or leave the plugin out."
+    )
 
 
 def gloo_context_count(backend: Backend) -> int:

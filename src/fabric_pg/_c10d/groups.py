@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
+from fabric_pg._c10d.nccl import bind_to_device
 from fabric_pg._c10d.tables import is_registered, register, unregister
 from fabric_pg._errors import GroupClosedError
 
@@ -76,7 +77,7 @@ class OwnedGroup:
 
     def expose(self) -> ProcessGroup:
         with self._lock:
-            group = self.get()
+            bind_to_device(group := self.get())
             # No sooner: torch names `new_group(use_local_synchronization=True)` after the size of its tables,
             # which must then be the same on all members.
             if self._in_tables and dist.is_initialized() and not is_registered(group):

@@ -1,6 +1,7 @@
 """Keeping torch's NCCL watchdog from ending the survivors of a failure."""
 
 import contextlib
+import os
 
 from fabric_pg._process.environment import environment_set
 
@@ -10,7 +11,16 @@ _VARIABLES = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     # It sleeps four times this long after an error, which holds up the abort. The default is 15 s.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+    # It would end the process on a device-side assert, before the peers have been told.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # It overrules the first. Our own errors say which rank is behind.
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
 }
+
+
+def would_torch_end_process() -> bool:
+    """On a timeout or an error, by the program's own setting. Call it outside `nccl_watchdog_disabled`."""
+    return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
 
 
 def nccl_watchdog_disabled(is_needed: bool = True) -> contextlib.AbstractContextManager[None]:

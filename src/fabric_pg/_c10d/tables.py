@@ -28,6 +28,10 @@ def is_registered(group: ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
 
+def is_coalescing(group: ProcessGroup) -> bool:
+    return group in distributed_c10d._world.pg_coalesce_state
+
+
 def plain_gloo_default_group() -> ProcessGroup | None:
     """The default group, if Gloo is its only backend and its calls are not being coalesced."""
     world = distributed_c10d._world

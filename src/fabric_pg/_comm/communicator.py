@@ -1,5 +1,6 @@
 """An open group on this rank. Every call of the group goes through it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -17,12 +18,13 @@ from fabric_pg._comm.cuda import CudaExecutor
 from fabric_pg._comm.members import Members
 from fabric_pg._comm.plan import Plan
 from fabric_pg._comm.plan_cache import PlanCache
-from fabric_pg._comm.work import Work
+from fabric_pg._comm.work import JointWork, Work
 from fabric_pg._compat import CPU
 from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.tracker import PendingOp
 from fabric_pg._errors import GroupClosedError, GroupError, NotAMemberError
 from fabric_pg._process.stacks import calling_line
-from fabric_pg._transports.protocol import Capabilities
+from fabric_pg._transports.protocol import Call, Capabilities
 
 T = TypeVar("T")
 
@@ -99,10 +101,25 @@ class Communicator:
         assert self.cpu is not None
         with WaitTimer(self.control, self.counters, self.members.name, plan.call.op):
             if self.cuda is not None and plan.device != CPU:
-                work = self.cuda.start(plan, seconds, async_op=True, host_waits=timeout is not None)
+                (work,) = self.cuda.start([plan], seconds, async_op=True, host_waits=timeout is not None)
             else:
                 work = self.cpu.start(plan, seconds)
         return work._counted_in(self.counters)
+
+    def start_messages(
+        self, op: str, prepare: Callable[[], list[Plan[Any]]], result: T, timeout: Duration | None
+    ) -> Work[T]:
+        """Validate several point-to-point calls, and start them all before any is waited for."""
+        seconds = self._seconds_for(timeout)
+        plans = prepare()
+        self._admit(plans, seconds)
+        assert self.cpu is not None
+        with WaitTimer(self.control, self.counters, self.members.name, op):
+            parts = [self.cpu.start(plan, seconds) for plan in plans if plan.device == CPU]
+            if self.cuda is not None and (on_gpu := [plan for plan in plans if plan.device != CPU]):
+                parts += self.cuda.start(on_gpu, seconds, async_op=True, host_waits=timeout is not None)
+        whole = PendingOp(self.members.name, self.key, Call(op), (), math.inf)
+        return JointWork(self.control, whole, parts, result)._counted_in(self.counters)
 
     def skip_call(self) -> None:
         if self.cpu is not None:
@@ -141,21 +158,31 @@ class Communicator:
         assert self.cpu is not None
         with WaitTimer(self.control, self.counters, self.members.name, plan.call.op):
             if self.cuda is not None and plan.device != CPU:
-                return self.cuda.start(plan, seconds, async_op=False, host_waits=host_waits).wait()
+                work: Work[T] = self.cuda.start([plan], seconds, async_op=False, host_waits=host_waits)[0]
+                return work.wait()
             return self.cpu.run(plan, seconds)
 
     def _validate(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> tuple[Plan[T], float]:
+        seconds = self._seconds_for(timeout)
+        plan = prepare()
+        self._admit([plan], seconds)
+        return plan, seconds
+
+    def _seconds_for(self, timeout: Duration | None) -> float:
+        """Also raises if the group can take no call now."""
         self.require_usable()
-        assert self.cpu is not None
         seconds = self.timeout if timeout is None else as_seconds("timeout", timeout)
         if self.plan_cache is not None and self.plan_cache.is_interrupted:
             raise nested_call_error()
-        plan = prepare()
-        if self.why_not_on_cpu and plan.device == CPU:
+        return seconds
+
+    def _admit(self, plans: Sequence[Plan[Any]], seconds: float) -> None:
+        assert self.cpu is not None
+        if self.why_not_on_cpu and any(plan.device == CPU for plan in plans):
             raise RuntimeError(self.why_not_on_cpu)
-        plan.call.source = plan.call.source or calling_line()
-        self.counters.add_call(plan.request.nbytes)
-        begin_exchange()
-        if not plan.request.is_p2p:
-            self.cpu.confirm_skips(seconds)
-        return plan, seconds
+        for plan in plans:
+            plan.call.source = plan.call.source or calling_line()
+            self.counters.add_call(plan.request.nbytes)
+            begin_exchange()
+            if not plan.request.is_p2p:
+                self.cpu.confirm_skips(seconds)

@@ -1,95 +1,78 @@
-"""Keeps the data of an aborted NCCL call out of optimizer steps and checkpoints.
+"""Keeps the data of an aborted NCCL call out of checkpoints, and on request out of optimizer steps.
 
 An NCCL call returns before it has run, and an aborted one ends as if it had succeeded. A peer's abort can end it
-too, before this rank has heard of any failure.
+too, before this rank has heard of any failure. But every rank publishes the cause before it aborts, so a call is right
+if the store knows of no failure after the call has ended.
 """
 
+import contextlib
+import enum
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
-import torch
-
-from fabric_pg._c10d.backends import Backend, count_calls
-from fabric_pg._comm.communicator import Communicator
-from fabric_pg._comm.cuda import CudaExecutor
+from fabric_pg._c10d.cuda import is_capturing
 from fabric_pg._control.plane import ControlPlane
+from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._transports.nccl import StreamEvent
 
-T = TypeVar("T")
+
+class Phase(enum.Enum):
+    """The part of a training step in which the program is."""
+
+    OTHER = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
 
 
 class StepFence:
-    """Waits until the queued NCCL calls are known to be right, and after a failure tells whether some were not."""
+    """Waits until the queued NCCL calls are known to be right."""
 
-    def __init__(
-        self,
-        control: ControlPlane,
-        comms: Callable[[], list[Communicator]],
-        nccl_backends: Callable[[], list[Backend]],
-        await_foreign_checks: Callable[[], None],
-    ) -> None:
-        self._await_foreign_checks = await_foreign_checks
+    def __init__(self, control: ControlPlane, await_checks: Callable[[], None], guards_steps: bool) -> None:
         self._control = control
-        self._comms = comms
-        self._nccl_backends = nccl_backends
-        # How many NCCL calls are known to be right, or wrote nothing that a checkpoint holds.
-        self._harmless = 0
-        self._count_on_entry: int | None = None
-        self._is_in_doubt: bool | None = None
-        # The abort has a thread of its own.
-        self._lock = threading.RLock()
+        self._await_checks = await_checks
+        # Whether the weights must stay right through a failure. That stops the host in every step.
+        self.guards_steps = guards_steps
+        # Known only while it guards the steps. It holds for all threads, since autograd has its own.
+        self.phase = Phase.OTHER
+        self._confirming_threads: list[int] = []
+
+    def guard_steps(self, is_on: bool) -> None:
+        self.guards_steps = is_on
 
     def wait(self) -> None:
         """Return once all that the current stream has been told to wait for is known to be right."""
-        control = self._control
+        control, unconfirmed = self._control, self._control.unconfirmed
         control.raise_if_failed()
-        if control.worker is None or not (backends := self._nccl_backends()) or _is_capturing():
+        if unconfirmed.awaited_reach is Reach.NOTHING or is_capturing():
             return
-        count, executors = self._count(backends), self._executors()
-        for executor in executors:
-            executor.await_checks()
-        self._await_foreign_checks()
-        await_transfer(control, StreamEvent())
-        has_open_calls = any(executor.may_be_busy for executor in executors)
+        calls, end = unconfirmed.so_far(), StreamEvent()
+        self._await_checks()
+        await_transfer(control, end)
         control.raise_if_failed_anywhere()
-        if not has_open_calls:
-            self._harmless = count
+        unconfirmed.confirm(calls)
 
-    def run_harmless(self, call: Callable[[], T]) -> T:
-        """For a call that writes nothing that a checkpoint holds, such as a barrier or a backward pass."""
-        if self._count_on_entry is not None:
-            return call()
-        backends = self._nccl_backends()
-        before = self._count_on_entry = self._count(backends)
+    @contextlib.contextmanager
+    def in_phase(self, phase: Phase) -> Iterator[None]:
+        outer, self.phase = self.phase, phase
         try:
-            return call()
+            yield
         finally:
-            with self._lock:
-                self._harmless += self._count(backends) - before
-                self._count_on_entry = None
+            self.phase = outer
 
-    def note_abort(self) -> None:
-        """Call it while the groups are still there."""
-        with self._lock:
-            count = self._count(self._nccl_backends()) if self._count_on_entry is None else self._count_on_entry
-            self._is_in_doubt = bool(self._is_in_doubt) or count != self._harmless
+    def begin_update(self) -> None:
+        """Under manual optimization, an optimizer steps within the Trainer's forward pass."""
+        self.phase = Phase.OTHER
 
     @property
-    def is_in_doubt(self) -> bool:
-        """After a failure: whether a call that was cut off may have written to the model."""
-        if self._is_in_doubt is None:
-            self.note_abort()
-        return bool(self._is_in_doubt)
+    def confirms_each_call(self) -> bool:
+        return threading.get_ident() in self._confirming_threads
 
-    def _executors(self) -> list[CudaExecutor]:
-        return [comm.cuda for comm in self._comms() if comm.cuda is not None]
-
-    def _count(self, backends: list[Backend]) -> int:
-        # torch does not count point-to-point calls.
-        return sum(map(count_calls, backends)) + sum(executor.receives for executor in self._executors())
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    @contextlib.contextmanager
+    def confirming_calls(self) -> Iterator[None]:
+        """For a block whose calls write only to new tensors. A fence follows each, so none of those is seen wrong."""
+        self._confirming_threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._confirming_threads.remove(threading.get_ident())

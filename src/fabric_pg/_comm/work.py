@@ -1,19 +1,21 @@
 """The handle of an asynchronous call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 from typing_extensions import Self
 
 from fabric_pg._arguments import Duration, as_seconds
 from fabric_pg._comm.counters import Counters, WaitTimer
+from fabric_pg._comm.plan import Plan
 from fabric_pg._compat import not_compiled
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
+from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import FailOnError, await_transfer
 from fabric_pg._process.threads import Outcome
-from fabric_pg._transports.nccl import StreamTransfer
+from fabric_pg._transports.nccl import StreamEvent
 from fabric_pg._transports.protocol import Call
 
 T = TypeVar("T")
@@ -81,38 +83,67 @@ class CudaWork(Work[T]):
         self,
         control: ControlPlane,
         op: PendingOp,
-        transfer: StreamTransfer,
+        plan: Plan[T],
+        end: StreamEvent,
         check: Work[None] | None,
-        finish: Callable[[], T],
         host_waits: bool,
     ) -> None:
         super().__init__(control, op)
-        self._transfer = transfer
+        self._end = end
         self._check = check
-        self._finished = Outcome(finish)
+        self._device = plan.device
+        self._is_async = not op.blocking
+        self._finished = Outcome(cast(Callable[[], T], plan.finish))
         self._host_waits = host_waits
+        op.ends_when(end.has_ended)
+        control.unconfirmed.add_async(self, Reach.ANYTHING if plan.request.receives else Reach.NOTHING)
 
     def is_completed(self) -> bool:
-        return self._control.has_failed or self._transfer.poll(0)
+        return self._control.has_failed or self._end.poll(0)
 
     def _result(self, host_waits: bool) -> T:
-        self._control.raise_if_failed()
-        with FailOnError(self._control, self._op):
+        control = self._control
+        control.unconfirmed.note_wait(self)
+        control.raise_if_failed()
+        with FailOnError(control, self._op):
             if host_waits or self._host_waits:
                 if self._check is not None:
                     self._check.wait()
-                await_transfer(self._control, self._transfer)
-                self._control.raise_if_failed_anywhere()
-            self._transfer.order_stream()
+                await_transfer(control, self._end)
+                control.raise_if_failed_anywhere()
+            if self._is_async:
+                self._end.order_stream()
         # An aborted NCCL call ends as if it had succeeded.
-        self._control.raise_if_failed()
+        control.raise_if_failed()
         if not self._finished.poll(0):
             self._finished.run()
+            if self._is_async:
+                # A later wait, on another stream, must cover the copies into the outputs too.
+                self._end = StreamEvent(self._device)
         return self._finished.result()
+
+
+class JointWork(Work[T]):
+    """Several calls that the program has made as one."""
+
+    def __init__(self, control: ControlPlane, op: PendingOp, parts: Sequence[Work[Any]], result: T) -> None:
+        """The parts are the pending calls. `op` only has the name, and the deadline that `wait` is given."""
+        super().__init__(control, op)
+        self._parts = parts
+        self._value = result
+
+    def is_completed(self) -> bool:
+        return all(part.is_completed() for part in self._parts)
+
+    def _result(self, host_waits: bool) -> T:
+        for part in self._parts:
+            part._op.block()
+            part._op.expire_within(self._op.timeout)
+        for part in self._parts:
+            part._result(host_waits)
+        return self._value
 
 
 def finished_work(control: ControlPlane) -> Work[None]:
     """The handle of a call that had nothing to do."""
-    outcome = Outcome(lambda: None)
-    outcome.run()
-    return CpuWork(control, PendingOp("", "", Call(""), (), 0), outcome)
+    return JointWork(control, PendingOp("", "", Call(""), (), 0), (), None)

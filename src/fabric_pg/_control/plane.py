@@ -1,25 +1,30 @@
 """One rank's end of the control plane."""
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar, cast
 
+import torch
 from torch.distributed import Store
 
+from fabric_pg._c10d.stores import tcp_client_of
 from fabric_pg._control.failure import FailureState
 from fabric_pg._control.store import FAILED, SIGNED_OFF, ControlStore
 from fabric_pg._control.store_worker import StoreWorker
 from fabric_pg._control.tracker import OpTracker, PendingOp
+from fabric_pg._control.unconfirmed import UnconfirmedCalls
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import LONGEST_TEXT, RankReport
 from fabric_pg._errors import GroupClosedError
+from fabric_pg._process import deadman
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.limits import require_resources
 from fabric_pg._process.logs import log, logging_errors
 from fabric_pg._process.processes import ProcessId, ProcessTable
-from fabric_pg._process.threads import Outcome
+from fabric_pg._process.threads import Outcome, Task
 
 T = TypeVar("T")
 
@@ -55,8 +60,12 @@ class ControlPlane:
         # How often this rank polls the store.
         self.tick = _TICK * max(size / _RANKS_AT_FULL_RATE, 1)
         self.tracker = OpTracker()
+        self.unconfirmed = UnconfirmedCalls()
         self.failure = FailureState(self.tracker, self._sign_off, abort)
         self.has_lost_store = False
+        # That of this rank's NCCL calls, from the first on.
+        self.gpu: torch.device | None = None
+        self._store_prefix = ""
         # Whether some rank had closed the job in good order before it failed.
         self.had_departures = False
         self._describe_program = describe_program
@@ -72,6 +81,10 @@ class ControlPlane:
         """Once the ranks have met."""
         self.processes = processes
         self._watched_locally = list(processes.local_pids)
+
+    def use_gpu(self, device: torch.device) -> None:
+        self.gpu = device
+        deadman.use_device(device.index)
 
     def locate_launcher(self, ranks: Sequence[int]) -> None:
         """Note the ranks on the main host. They are lost too if a launcher's store there is."""
@@ -152,8 +165,15 @@ class ControlPlane:
         # A blocked call must be free within a quarter of a second, even if the store is slow.
         self.fail(Cause(kind, (self.rank,), {"detail": reason[:LONGEST_TEXT]}), patience=0.15)
 
-    def await_publication(self, seconds: float) -> None:
-        if self._publication is not None:
+    def await_publication(self, store: Store | None, seconds: float) -> None:
+        """Before NCCL's abort, which may end a peer's call as if that had succeeded. Only the store can say otherwise.
+
+        If this rank alone has lost the store, it tries a new connection. If that hangs, the peers have `seconds` in
+        which to miss its heartbeat.
+        """
+        if self.has_lost_store and store is not None:
+            Task("connect", lambda: self._publish_loss(store)).poll(seconds)
+        elif self._publication is not None:
             self._publication.poll(seconds)
 
     def raise_if_failed_anywhere(self) -> None:
@@ -202,7 +222,22 @@ class ControlPlane:
             # The peers must hear of it, and there may be no thread or socket to tell them with but the caller's.
             cause = blame.for_exception(self.rank, error).with_processes(self.processes)
             raise ControlStore.of_next_job(store, self.rank, is_shared=True).publish(cause).error() from None
-        self.worker = StoreWorker(lambda: ControlStore.of_next_job(store, self.rank), self.lose_store, self.fail_with)
+
+        def join() -> ControlStore:
+            joined = ControlStore.of_next_job(store, self.rank)
+            self._store_prefix = joined.prefix
+            return joined
+
+        self.worker = StoreWorker(join, self.lose_store, self.fail_with)
+
+    def _publish_loss(self, store: Store) -> None:
+        if self.store_host is not None and self.processes.exited([self.store_host]):
+            return
+        if (client := tcp_client_of(store)) is not None:
+            # It raises if the store is gone for all. torch's client would keep trying.
+            socket.create_connection((client.host, client.port)).close()
+        cause = Cause(Reason.STORE_LOST, (self.rank,), {"rank": self.rank, "detail": "its connection broke"})
+        ControlStore(store, self._store_prefix, self.rank).publish(cause.with_processes(self.processes))
 
     def _raise_if_over(self) -> None:
         self.raise_if_failed()

@@ -74,8 +74,13 @@ def tracking(control: ControlPlane, op: PendingOp) -> Iterator[PendingOp]:
         control.tracker.end(op)
 
 
-def explain_broken_connection(control: ControlPlane, op: PendingOp, detail: str) -> NoReturn:
-    """Raise the job's failure. Most often a peer has published one, and the roll call ends at once."""
+def explain_broken_connection(
+    control: ControlPlane, op: PendingOp, detail: str, own_fault: Cause | None = None
+) -> NoReturn:
+    """Raise the job's failure. Most often a peer has published one, and the roll call ends at once.
+
+    `own_fault` is the cause if all peers turn out to be well.
+    """
     try:
         control.raise_if_failed()
         reports = roll_call(control, {control.rank, *op.peers}) if control.worker else {}
@@ -86,6 +91,7 @@ def explain_broken_connection(control: ControlPlane, op: PendingOp, detail: str)
     if not cause.ranks:
         # Gloo closes the sockets of a rank whose call has timed out, and that rank is about to say why.
         Deadline(roll_call_seconds(control) + 1).poll_until(lambda: control.has_failed)
+        cause = own_fault or cause
     control.fail_and_raise(cause)
 
 

@@ -44,7 +44,7 @@ class Reason(enum.Enum):
         "rank {rank} lost a connection in {call}, although all its peers are alive: {detail}"
     )  # fmt: skip
     STORE_LOST = PeerFailedError, "rank {rank} lost the job's store: {detail}"
-    NCCL_ERROR = PeerFailedError, "an NCCL call has ended in {detail} on rank {rank}"
+    NCCL_ERROR = PeerFailedError, "{who} had an NCCL call end in {detail}, although all its peers are alive."
     NETWORK_FAILED = PeerFailedError, "{summary}\n{choices}{advice}"
 
     ABORTED = AbortedError, "{who} aborted the job"

@@ -155,7 +155,7 @@ class CollectiveChecker(Checker):
     def _pass(self, ops: list[PendingOp], are_made_by_all: bool) -> None:
         """Some stay pending while the stream is busy: those whose order can still deadlock, or else the last."""
         last = None if are_made_by_all else next((op for op in reversed(ops) if op.blocking), None)
-        staying = {op for op in ops if op.holds_stream or op is last} if self._device.type == "cuda" else set()
+        staying = {op for op in ops if op.holds_stream or op is last}
         event = StreamEvent.on_default_stream(self._device) if staying else None
         with self.lock:
             if self._is_stopped:

@@ -9,15 +9,21 @@ import torch
 
 from fabric_pg._c10d.backends import NativeWork
 from fabric_pg._c10d.invocation import Invocation
+from fabric_pg._c10d.tables import is_coalescing
 from fabric_pg._c10d.work import Future, claim, native_future, wait_natively
+from fabric_pg._comm.connecting import FirstCalls
+from fabric_pg._comm.fence import StepFence
 from fabric_pg._compat import is_on_default_stream
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
+from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import FailOnError
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign import operations
 from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane, LaneSpec
 from fabric_pg._foreign.nccl_checks import Checker, CollectiveChecker, MessageChecker
-from fabric_pg._foreign.origins import Caller
+from fabric_pg._foreign.origins import Caller, has_subject
+from fabric_pg._foreign.reach import reach_of
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 # No member can finish one of these before all have begun it.
@@ -27,30 +33,50 @@ _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 class NcclLane(Lane):
     """A call is pending until it is checked, which shows that all members have made it."""
 
-    def __init__(self, spec: LaneSpec, world: Transport | None) -> None:
+    def __init__(self, spec: LaneSpec, world: Transport | None, fence: StepFence) -> None:
         """`world` carries the checks of point-to-point calls, for which the members never all meet."""
         super().__init__(spec)
         check = spec.check
+        self._fence = fence
         self._checks_first = check is True
+        self._first_calls = FirstCalls(self.control)
         self._collectives = CollectiveChecker(self, self._with_transport, check is not False)
         self._messages = None if world is None else MessageChecker(self, world, check is not False)
 
     def make(self, invocation: Invocation) -> Any:
+        caller = self._origins.caller(invocation.caller)
         if invocation.name in P2P_OPERATORS:
-            return self._make_p2p(invocation)
+            return self._make_p2p(invocation, caller)
         if (operation := operations.read(invocation, self.members)) is None:
             return invocation.run()
-        is_async = invocation.is_async
-        # Native callers have the stream wait for their calls before the step ends.
-        is_claimed = is_async and self._origins.caller(invocation.caller) in (Caller.PYTHON, Caller.OURS)
+        is_async, fence = invocation.is_async, self._fence
         call = self._describe(operation, invocation.caller)
+        is_source = operation.op == "broadcast" and invocation.get("root_rank") == self.members.index
+        reach = reach_of(call, caller, fence.phase, is_source)
+        # Its result is about to become part of a checkpoint, or of a callback's state.
+        needs_fence = reach is not Reach.NOTHING and (
+            fence.confirms_each_call or (fence.guards_steps and has_subject())
+        )
+        # Native callers have the stream wait for their calls before the step ends.
+        is_claimed = is_async and caller in (Caller.PYTHON, Caller.OURS) and not needs_fence
         device = (operation.tensor if operation.op != "barrier" else invocation.arguments[0]).device
         holds_stream = not is_async and operation.op in _NEED_ALL and is_on_default_stream(device)
         if (op := self._enter(call, invocation, device, not is_claimed, holds_stream)) is None:
             return invocation.run()
         if self._checks_first and not is_async:
             self._collectives.await_checks()
-        return self._launch(invocation, op, is_claimed)
+        reach = Reach.TEMPORARIES if needs_fence else reach
+        result = self._launch(invocation, op, device, caller is not Caller.OURS, reach, is_claimed)
+        if needs_fence and not is_coalescing(invocation.group):
+            if (work := invocation.work_in(result)) is not None:
+                wait_natively(work)
+            fence.wait()
+        return result
+
+    def meet(self, call: Call, device: torch.device) -> None:
+        """For a step that all members take outside the door. Returns once all have come to it."""
+        if self._enter(call, None, device, is_blocking=True, holds_stream=False) is not None:
+            self._collectives.await_checks()
 
     def await_checks(self) -> None:
         """For the calls whose results the program may be using."""
@@ -75,7 +101,7 @@ class NcclLane(Lane):
         return [self._collectives] if self._messages is None else [self._collectives, self._messages]
 
     def _enter(
-        self, call: Call, invocation: Invocation, device: torch.device, is_blocking: bool, holds_stream: bool
+        self, call: Call, invocation: Invocation | None, device: torch.device, is_blocking: bool, holds_stream: bool
     ) -> PendingOp | None:
         with self._collectives.lock:
             if self.is_closed:
@@ -86,30 +112,47 @@ class NcclLane(Lane):
             self._collectives.add(op, device)
             return op
 
-    def _make_p2p(self, invocation: Invocation) -> Any:
+    def _make_p2p(self, invocation: Invocation, caller: Caller) -> Any:
         # NCCL ignores tags.
-        if self._messages is None or (op := self._new_p2p_op(invocation, 0, self.timeout)) is None:
+        if (op := self._new_p2p_op(invocation, 0, self.timeout)) is None:
             return invocation.run()
+        device = invocation.arguments[0][0].device
         op.put_on_gpu(holds_stream=False)
-        with self._messages.lock:
-            if not self.is_closed:
-                self.control.begin(op)
-                self._messages.add(op, invocation.arguments[0][0].device)
-        return self._launch(invocation, op, is_claimed=True)
+        if self._messages is not None:
+            with self._messages.lock:
+                if not self.is_closed:
+                    self.control.begin(op)
+                    self._messages.add(op, device)
+        reach = reach_of(op.call, caller, self._fence.phase, is_source=False)
+        # Of another caller we cannot tell whether it has begun a batch.
+        return self._launch(invocation, op, device, caller is Caller.PYTHON, reach, is_claimed=True)
 
-    def _launch(self, invocation: Invocation, op: PendingOp, is_claimed: bool) -> Any:
-        control = self.control
+    def _launch(
+        self,
+        invocation: Invocation,
+        op: PendingOp,
+        device: torch.device,
+        may_move: bool,
+        reach: Reach,
+        is_claimed: bool,
+    ) -> Any:
+        """With `may_move`, a first call runs on another thread. One in a batch cannot: NCCL keeps those by thread."""
+        control, route = self.control, (invocation.name, op.peers if op.call.number is None else ())
         control.raise_if_failed()
+        control.unconfirmed.add(reach)
         # The host waits in a barrier, and in a first call, which connects.
         op.hold_thread(for_now=True)
         try:
-            result = invocation.run()
+            if route in self._first_calls.connected or not may_move or is_coalescing(invocation.group):
+                result = invocation.run()
+            else:
+                result = self._first_calls.run(route, invocation.run, invocation.group, device)
         finally:
             op.release_thread()
         # An aborted call ends as if it had succeeded.
         control.raise_if_failed()
         if is_claimed:
-            claim(invocation.work_in(result), _Waiter(self, op))
+            claim(invocation.work_in(result), _Waiter(control, op, reach))
         return result
 
     def _with_transport(self, op: PendingOp, use: Callable[[Transport, Callable[..., None]], None]) -> bool:
@@ -129,12 +172,13 @@ class NcclLane(Lane):
 class _Waiter:
     """The claimant of a native work. From its wait on, the program may use the call's results."""
 
-    def __init__(self, lane: NcclLane, op: PendingOp) -> None:
-        self._control = lane.control
+    def __init__(self, control: ControlPlane, op: PendingOp, reach: Reach) -> None:
+        self._control = control
         self._op = op
+        control.unconfirmed.add_async(self, reach)
 
     def wait(self, work: NativeWork, timeout: timedelta) -> bool:
-        self._op.block()
+        self._note_wait()
         try:
             return wait_natively(work, timeout)
         finally:
@@ -143,5 +187,9 @@ class _Waiter:
                     self._control.raise_if_failed()
 
     def get_future(self, work: NativeWork) -> Future:
-        self._op.block()
+        self._note_wait()
         return native_future(work)
+
+    def _note_wait(self) -> None:
+        self._op.block()
+        self._control.unconfirmed.note_wait(self)

@@ -36,6 +36,8 @@ _NAMES = {
     "torch.distributed.distributed_c10d:gather_object": "dist.gather_object",
     "torch.distributed.distributed_c10d:scatter_object_list": "dist.scatter_object_list",
 }
+# Within a forward or backward pass, the calls of these write only to activations, gradients and buffers.
+IN_A_PASS = ("DDP's forward pass", "SyncBatchNorm", "FSDP", "DTensor")
 
 
 class Caller(enum.Enum):
@@ -96,6 +98,11 @@ class Subject:
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         _subject.swap(self._outer)
+
+
+def has_subject() -> bool:
+    """Whether this thread's calls are for a logged value or a metric."""
+    return bool(_subject.terms)
 
 
 class Origins:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
 
@@ -18,7 +18,9 @@ from fabric_pg._errors import CollectiveError
 from fabric_pg._process.logs import logging_errors
 from fabric_pg._text import clip, text_of
 
-_TIMEOUT = re.compile(r"Timed out waiting|^TIMEOUT$")
+T = TypeVar("T")
+
+_TIMEOUT = re.compile(r"Timed out waiting|^TIMEOUT$|NCCL operation timed out")
 
 
 class Symptoms:
@@ -47,12 +49,30 @@ class Symptoms:
         except CollectiveError as failure:
             return failure
 
-    def explain(self, op: str, detail: str) -> NoReturn:
+    def guard(self, op: str, call: Callable[[], T]) -> T:
+        """Raise the job's failure, in place of torch's error or of a wrong result."""
+        control = self._control
+        try:
+            control.raise_if_failed()
+            result = call()
+            # An aborted NCCL call ends as if it had succeeded.
+            control.raise_if_failed()
+        except RuntimeError as error:
+            failure = self.failure_behind(error, op) if control.is_own_process else None
+            control.failure.mark_delivered()
+            if failure is not None:
+                raise failure from error
+            raise
+        return result
+
+    def explain(self, op: str, detail: str, own_fault: Cause | None = None) -> NoReturn:
         """Find out why one of torch's calls has ended with the error `detail`, and raise the job's failure."""
         control = self._control
         control.raise_if_failed()
         if not _TIMEOUT.search(detail):
-            explain_broken_connection(control, PendingOp.on_world("", op, control.size, 0, number=None), detail)
+            explain_broken_connection(
+                control, PendingOp.on_world("", op, control.size, 0, number=None), detail, own_fault
+            )
         reports = full_roll_call(control)
         with logging_errors("explain a timeout"):
             pending = [call for call in control.tracker.tracked() if call.is_foreign and call.timeout < float("inf")]

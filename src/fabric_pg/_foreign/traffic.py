@@ -1,6 +1,7 @@
 """One generation's end of the door: which process groups it takes, and the lane of each."""
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from fabric_pg._c10d.tables import is_registered
 from fabric_pg._c10d.work import drop_latest
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._comm.cuda import CheckMode
+from fabric_pg._comm.fence import StepFence
 from fabric_pg._comm.members import Members
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import WORLD
@@ -66,12 +68,13 @@ class Connections(Protocol):
 class Traffic:
     """The door's handler for one generation. After a failure it stays, so that the aborted groups raise the cause."""
 
-    def __init__(self, control: ControlPlane, scope: Scope, origins: Origins) -> None:
+    def __init__(self, control: ControlPlane, scope: Scope, origins: Origins, fence: StepFence) -> None:
         self.origins = origins
         self.symptoms = Symptoms(control, lambda: [lane.latest for lane in self.lanes() if lane.latest])
         self.program = ProgramThread()
         self._control = control
         self._scope = scope
+        self._fence = fence
         self._connections: Connections | None = None
         # By the type of the device.
         self._routes: weakref.WeakKeyDictionary[ProcessGroup, dict[str, Lane]] = weakref.WeakKeyDictionary()
@@ -128,6 +131,11 @@ class Traffic:
         for lane in self.lanes():
             if isinstance(lane, NcclLane):
                 lane.await_checks()
+
+    def meet(self, group: ProcessGroup, op: str) -> None:
+        """Wait for all members of an NCCL group, as in one of its calls."""
+        if isinstance(lane := self.lane_of(group, "cuda"), NcclLane) and group.bound_device_id is not None:
+            lane.meet(self.origins.describe(op, (), sys._getframe()), group.bound_device_id)
 
     def describe_program(self, report: RankReport) -> None:
         """Fills in a full report."""
@@ -213,7 +221,7 @@ class Traffic:
         needs_network = is_nccl(backend) or connections.check is not False
         connect = connections.connector_for_torch(members, key, timeout, needs_network)
         spec = LaneSpec(control, self.origins, members, key, backend, connections.check, connect)
-        return NcclLane(spec, connections.world_transport()) if is_nccl(backend) else GlooLane(spec)
+        return NcclLane(spec, connections.world_transport(), self._fence) if is_nccl(backend) else GlooLane(spec)
 
     def _close_lanes_of_destroyed_groups(self, connections: Connections) -> None:
         """torch does not tell when a group is destroyed. A program that keeps making groups comes here often enough."""

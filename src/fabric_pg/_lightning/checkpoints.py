@@ -1,13 +1,18 @@
 """The hooks on the places where the results of collectives become lasting: optimizer steps and checkpoints."""
 
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.serialization
+
 from fabric_pg._compat import not_compiled
 from fabric_pg._lightning.hook import Hook
+from fabric_pg._patches.table import Patch, look_up
 from fabric_pg._process.logs import log
+from fabric_pg._runtime import runs
 
 
 def optimizer_step(hook: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -19,24 +24,36 @@ def optimizer_step(hook: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any
     elif kwargs.get("closure") is not None:
         kwargs["closure"] = functools.partial(_run_closure, hook, kwargs["closure"])
     else:
-        _fence(hook)
-    return hook.trace_original(optimizer, *args, **kwargs)
+        _before_update(hook)
+    result = hook.trace_original(optimizer, *args, **kwargs)
+    _after_update(hook)
+    return result
 
 
 def save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> Any:
     """After a failure a rank may still save, unless an aborted call may have written to what it saves."""
     runtime = hook.runtime
     runtime.raise_if_left_out()
-    if runtime.failure is None:
-        _fence(hook)
-    elif runtime.is_model_in_doubt:
-        if runtime.rank == 0:
-            log.warning("The checkpoints are left as they are: the model may hold data of an aborted NCCL call.")
-        # Raising would cut the Trainer's `on_exception` hooks short.
-        if getattr(hook.owner, "interrupted", False) and sys.exc_info()[1] is not None:
-            return None
-        _fence(hook)
-    return hook.original(*args, **kwargs)
+    if is_refused_quietly(hook):
+        return None
+    if runtime.failure is None or runtime.is_model_in_doubt:
+        runtime.fence()
+    # A sharded model is gathered on the way.
+    with runtime.confirming_calls():
+        return hook.original(*args, **kwargs)
+
+
+def is_refused_quietly(hook: Hook) -> bool:
+    """Raising would cut the Trainer's `on_exception` hooks short."""
+    runtime = hook.runtime
+    if not (runtime.is_model_in_doubt and getattr(hook.owner, "interrupted", False) and sys.exc_info()[1] is not None):
+        return False
+    if runtime.rank == 0:
+        log.warning(
+            "The checkpoints are left as they are: the model may hold data of an aborted NCCL call, or some of its "
+            "shards are lost."
+        )
+    return True
 
 
 def remove_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> None:
@@ -45,12 +62,33 @@ def remove_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> None:
         hook.original(*args, **kwargs)
 
 
+@functools.cache
+def guard_torch_save() -> None:
+    """Many programs write their own checkpoints. This is the step before `torch.save` opens, and empties, the file."""
+    original = look_up("torch", torch.serialization, Patch.OPEN_FILE.attribute)
+
+    @functools.wraps(original)
+    def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(target, io.BytesIO):
+            runs.latest_runtime().fence_own_file()
+        return original(target, *args, **kwargs)
+
+    Patch.OPEN_FILE.install(torch.serialization, open_writer)
+
+
 def _run_closure(hook: Hook, closure: Callable[[], Any]) -> Any:
     loss = closure()
-    _fence(hook)
+    _before_update(hook)
     return loss
 
 
 @not_compiled
-def _fence(hook: Hook) -> None:
-    hook.runtime.fence()
+def _before_update(hook: Hook) -> None:
+    hook.runtime.fence_update()
+
+
+@not_compiled
+def _after_update(hook: Hook) -> None:
+    """A sharded optimizer makes calls of its own."""
+    if hook.runtime.guards_steps:
+        hook.runtime.fence()

@@ -1,5 +1,6 @@
-"""The hooks that let a Trainer save after a failure, and that tell which NCCL calls cannot have spoilt the model."""
+"""The hooks that let a Trainer save after a failure, and that raise the job's failure in Lightning's calls."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from fabric_pg._comm.fence import Phase
 from fabric_pg._compat import not_compiled
 from fabric_pg._errors import CollectiveError
 from fabric_pg._lightning import shortcuts
@@ -22,8 +24,8 @@ def _reraise(hook: Hook, handling: BaseException, *args: Any, **kwargs: Any) -> 
 class Guard:
     """Replaces a method of a strategy with a call of `Runtime.guard`."""
 
-    # Whether the call writes nothing that a checkpoint holds.
-    is_harmless: bool = False
+    # Whether the call writes only to tensors of its own. Then a fence right after it keeps the model out of doubt.
+    has_own_results: bool = False
     # What the call gives without its peers. A Trainer in its `on_exception` hooks must get to save a checkpoint.
     while_unwinding: Callable[..., Any] = _reraise
     shortcut: Callable[..., Any] | None = None
@@ -42,7 +44,8 @@ def _run_guarded(guard: Guard, hook: Hook, args: tuple[Any, ...], kwargs: dict[s
     try:
         if guard.shortcut and shortcuts.is_stock(method) and (direct := runtime.direct_calls()):
             return runtime.guard(hook.__name__, functools.partial(guard.shortcut, direct, method, *args, **kwargs))
-        return runtime.guard(hook.__name__, functools.partial(method, *args, **kwargs), guard.is_harmless)
+        with runtime.confirming_calls() if guard.has_own_results and runtime.guards_steps else contextlib.nullcontext():
+            return runtime.guard(hook.__name__, functools.partial(method, *args, **kwargs))
     except CollectiveError:
         if handling is None or runtime.failure is None:
             raise
@@ -60,13 +63,13 @@ def _own_decision(hook: Hook, handling: BaseException, decision: bool, all: bool
     return decision
 
 
-barrier = Guard(is_harmless=True, while_unwinding=lambda *args, **kwargs: None, shortcut=shortcuts.barrier)
-reduce_boolean_decision = Guard(is_harmless=True, while_unwinding=_own_decision)
-broadcast = Guard(while_unwinding=_own_object, shortcut=shortcuts.broadcast)
+barrier = Guard(while_unwinding=lambda *args, **kwargs: None, shortcut=shortcuts.barrier)
+reduce_boolean_decision = Guard(has_own_results=True, while_unwinding=_own_decision)
+broadcast = Guard(has_own_results=True, while_unwinding=_own_object, shortcut=shortcuts.broadcast)
 # Without a default group, which an `on_abort` step may destroy, Lightning would return the local value.
 transfer = Guard()
 all_reduce = Guard(shortcut=shortcuts.all_reduce)
-_backward = Guard(is_harmless=True)
+all_gather = Guard(has_own_results=True)
 
 
 def backward(hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,5 +80,12 @@ def backward(hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
 
 @not_compiled
 def _run_backward(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with hook.runtime.in_backward():
-        return _run_guarded(_backward, hook, args, kwargs)
+    runtime = hook.runtime
+    with runtime.in_backward():
+        if not runtime.guards_steps:
+            return _run_guarded(transfer, hook, args, kwargs)
+        with runtime.in_phase(Phase.BACKWARD):
+            result = _run_guarded(transfer, hook, args, kwargs)
+    # Here, so that an optimizer that Lightning has never seen gets no unreduced gradients either.
+    runtime.fence()
+    return result

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fabric_pg._lightning import exception_saves
+from fabric_pg._lightning.checkpoints import guard_torch_save
 from fabric_pg._lightning.children import supervise_children
 from fabric_pg._lightning.data_parallel import shard_samplers
 from fabric_pg._lightning.hook import Hook, install_hooks, internal, is_fabric, is_worker
@@ -61,6 +63,12 @@ def setup_environment(hook: Hook) -> None:
         runtime.subscribe(strategy, after_recovery=renumber)
         shard_samplers(runtime, strategy)
         _describe_calls(runtime, hook.owner)
+        if is_fabric(hook.owner):
+            runtime.guard_steps(False)
+        else:
+            exception_saves.begin_run(hook.plugin, hook.owner)
+        if strategy.root_device.type == "cuda" and is_in_sequence:
+            guard_torch_save()
 
 
 def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,16 +94,20 @@ def run(hook: Hook, *args: Any, **kwargs: Any) -> Any:
     _seen_errors.pop(hook.runtime, None)
     _count_run(hook.owner.strategy)
     try:
-        return _run_trainer(hook, args, kwargs)
+        result = _run_trainer(hook, args, kwargs)
     except BaseException as error:
         # Noted last, since the job's failure may have taken the place of torch's error.
         _seen_errors[hook.runtime] = id(error)
+        exception_saves.end_run(hook.runtime, runs_hooks=not is_worker(hook.owner))
         raise
+    exception_saves.end_run(hook.runtime, runs_hooks=False)
+    return result
 
 
 def on_exception(hook: Hook, exception: BaseException) -> None:
     """Also sees the exceptions that a Trainer raises before `_run`, such as for a missing checkpoint."""
     strategy, runtime = hook.target, hook.runtime
+    runtime.end_rescue()
     hook.original(exception)
     was_seen = _seen_errors.pop(hook.runtime, None) == id(exception)
     if not is_failure(exception) or is_open_on_more_ranks(runtime, strategy):

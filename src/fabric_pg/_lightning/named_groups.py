@@ -28,7 +28,7 @@ def all_gather(hook: Hook, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     given = _by_name(("group", "sync_grads"), args, kwargs)
     group = hook.plugin._find_group(given.get("group"))
     if group is None:
-        return guards.transfer(hook, tensor, *args, **kwargs)
+        return guards.all_gather(hook, tensor, *args, **kwargs)
     with torch.set_grad_enabled(torch.is_grad_enabled() and given.get("sync_grads", False)):
         return group.stack(tensor)
 

@@ -14,7 +14,7 @@ from fabric_pg._comm.communicator import Communicator
 from fabric_pg._comm.plan import Finish, Plan
 from fabric_pg._compat import CPU, inference_mode
 from fabric_pg._ops.buffers import Staging, is_dense, spec, specs
-from fabric_pg._ops.overlap import any_overlap
+from fabric_pg._ops.overlap import any_overlap, reach_into_each_other
 from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, nccl_can_reduce, require_reducible
 from fabric_pg._ops.validation import require_alike, require_each, require_input, require_output
 from fabric_pg._transports.nccl import StreamEvent
@@ -195,6 +195,33 @@ def recv(comm: Communicator, tensor: Tensor, src: Any, group_src: Any, tag: Any)
         request = Request("recv", receives=dict.fromkeys(peers, staging.to_fill(tensor)), tag=tag)
     call = Call("recv", (spec(tensor), f"src={comm.members.ranks[peers[0]] if len(peers) == 1 else None}"))
     return Plan(call, request, staging.returning(tensor), staging.device)
+
+
+def sendrecv(
+    comm: Communicator, tensor: Tensor, dst: Any, group_dst: Any, out: Any, src: Any, group_src: Any
+) -> list[Plan[Any]]:
+    """A send and a receive. A member that is its own partner needs neither, and has its copy at once."""
+    members = comm.members
+    require_input("tensor", tensor)
+    require_output("out", out)
+    target, source = members.locate("dst", dst, group_dst), members.locate("src", src, group_src)
+    if target is None or source is None:
+        raise TypeError("`sendrecv` needs `dst` or `group_dst`, and `src` or `group_src`.")
+    comm.device_for([tensor, out])
+    outgoing = tensor.detach().clone() if reach_into_each_other(tensor, out) else tensor
+    if members.index in (target, source):
+        if target != source:
+            raise ValueError("If one of `dst` and `src` is this rank, the other must be too.")
+        require_alike("out", out, "tensor", tensor)
+        Finish(None, [out], [(out, outgoing.contiguous)])()
+        return []
+    plans: dict[int, Plan[Any]] = {
+        members.index: send(comm, outgoing, None, target, 0),
+        source: recv(comm, out, None, source, 0),
+    }
+    # NCCL may run them one after the other. All members go by one order of the senders, so none waits in a cycle.
+    # With the bits reversed, neighbours at any power of two alternate, and a ring takes few rounds.
+    return [plans[sender] for sender in sorted(plans, key=lambda sender: f"{sender:032b}"[::-1])]
 
 
 def _prepare_reduction(

@@ -55,11 +55,17 @@ class Patch(enum.Enum):
     SETUP_MODULE = "lightning", "strategy.setup_module", "Applies `data_parallel`."
     SETUP_MODEL = "lightning", "strategy._setup_model", "A Trainer's counterpart of `setup_module`."
     SETUP = "lightning", "strategy.setup", "Keeps evaluation from overwriting shards under `data_parallel`."
-    BACKWARD = "lightning", "strategy.backward", "Notes its line, and that its calls write nothing to a checkpoint."
+    BACKWARD = "lightning", "strategy.backward", "Notes its line, and on request confirms its gradients."
     PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "A Trainer's counterpart of `backward`."
-    OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "Keeps an aborted NCCL call's gradients out of a step."
+    OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "On request, keeps an aborted call's data out of a step."
     SAVE_CHECKPOINT = "lightning", "strategy.save_checkpoint", "Keeps an aborted NCCL call's data out of a file."
     REMOVE_CHECKPOINT = "lightning", "strategy.remove_checkpoint", "Keeps the old file if the new one was refused."
+    TRAINING_STEP = "lightning", "strategy.training_step", "To save on an exception. Keeps a copy of the buffers."
+    VALIDATION_STEP = "lightning", "strategy.validation_step", "To save on an exception. Its calls spare the weights."
+    TRAINER_SAVE = "lightning", "trainer.save_checkpoint", "To save on an exception. Gathers no model that is in doubt."
+    LOOP_ITERATION = "lightning", "trainer._logger_connector._first_loop_iter", (
+        "To save after a failure. `callback_metrics` then gives the last step's values, and syncs nothing."
+    )  # fmt: skip
     RANK_ZERO_FIRST = "lightning", "fabric.rank_zero_first", "Swaps in a barrier that an abort can interrupt."
     PREPARE_DATA = "lightning", "trainer._data_connector.prepare_data", "Swaps in an interruptible barrier."
     PRINT = "lightning", "fabric.print", "Local rank 0, which prints, may be lost in a recovery."
@@ -117,6 +123,18 @@ class Patch(enum.Enum):
         "On the class, while a collective owns the default group. torch ignores a Gloo group's options, so "
         "this is the only way to choose its address."
     )  # fmt: skip
+
+    # While a collective answers for the NCCL groups of the process. `_c10d/nccl_connect.py` has the replacements.
+    EAGER_CONNECT = "torch", "Backend.eager_connect_single_device", "Connects on a thread that can be given up."
+    SPLIT_BACKEND = "torch", "Backend.split", "The same for `new_group` in `nccl2`."
+    NCCL2_CONSTRUCTOR = "torch", "<nccl2 class>.__init__", "The same for a backend that is given its device."
+    SPLIT_GROUP = "torch", "ProcessGroup.split_group", "The same for `split_group`, once all members have come."
+    SPLIT_SOURCE = "torch", "distributed_c10d._get_split_source", "`new_group` splits only once all ranks have come."
+    BATCH_MESSAGES = "torch", "distributed.batch_isend_irecv", "A group's first batch connects on a thread."
+    OPEN_FILE = "torch", "serialization._open_zipfile_writer", (
+        "From the first run on GPUs on. `torch.save` writes no data of an aborted NCCL call."
+    )  # fmt: skip
+
     ALLREDUCE = "torch", "<torch's native module>.ProcessGroup.allreduce", (
         "On the class, with the door. A blocking call on one plain tensor goes to the door without the dispatcher."
     )  # fmt: skip

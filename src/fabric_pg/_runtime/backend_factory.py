@@ -9,16 +9,17 @@ from fabric_pg._c10d.backends import (
     Backend,
     GlooDevice,
     new_gloo_backend,
-    new_nccl_backend,
     new_process_group,
     set_gloo_timeout,
 )
 from fabric_pg._c10d.groups import GroupName, OwnedGroup
+from fabric_pg._c10d.nccl import new_nccl_backend
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
 from fabric_pg._c10d.stores import own_connection
 from fabric_pg._comm.members import Members
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._network.probe import CONNECT_SECONDS
+from fabric_pg._runtime.settings import NODE
 from fabric_pg._runtime.world import WorldSpec
 from fabric_pg._transports.gloo.transport import GlooTransport
 from fabric_pg._transports.local import MissingTransport
@@ -51,8 +52,10 @@ class BackendFactory:
         def build() -> tuple[ProcessGroup, Store]:
             store = self._prefixed(self._store if members.size > 1 else None, f"{key}/public")
             if backend == "nccl":
+                # Every job has the group of a host, and few send anything in it.
+                has_pairs = members.size > 2 and members.name != NODE
                 with nccl_watchdog_disabled():
-                    native = new_nccl_backend(store, members.index, members.ranks, name.text, timeout)
+                    native = new_nccl_backend(store, members.index, members.ranks, name.text, timeout, has_pairs)
             else:
                 native = self._new_gloo(members, f"{key}/public", timeout)
             return new_process_group(store, native, name.text, members.name), store

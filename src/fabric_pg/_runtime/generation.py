@@ -44,6 +44,7 @@ from fabric_pg._runtime.group_factory import GroupFactory
 from fabric_pg._runtime.group_table import GroupTable
 from fabric_pg._runtime.process_groups import ProcessGroups, connect_default_group
 from fabric_pg._runtime.rendezvous import Rendezvous
+from fabric_pg._runtime.rescue import Rescue
 from fabric_pg._runtime.run_end import RunEndAgreement
 from fabric_pg._runtime.settings import NODE, Settings
 from fabric_pg._runtime.store_host import StoreHost
@@ -96,8 +97,8 @@ class Generation:
             self._abort,
             lambda report: self.traffic.describe_program(report),
         )
-        self.traffic: Traffic = Traffic(control, self.process_groups, origins)
-        self.fence = StepFence(control, self._comms, self.process_groups.nccl_backends, self.traffic.await_checks)
+        self.fence = StepFence(control, self._await_checks, guards_steps=settings.check is True)
+        self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence)
         self.stop_agreement = StopAgreement(control)
         self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)
         responders = [self.stop_agreement.respond, self.run_end.respond]
@@ -196,21 +197,19 @@ class Generation:
 
     def guard(self, name: str, call: Callable[[], T]) -> T:
         """Raise the job's failure, in place of torch's error or of a wrong result."""
-        control = self.control
-        control.fail_if_deferred()
-        try:
-            control.raise_if_failed()
-            SIGNAL_COUNTER.reclaim()
-            result = call()
-            # An aborted NCCL call ends as if it had succeeded.
-            control.raise_if_failed()
-        except RuntimeError as error:
-            failure = self.traffic.symptoms.failure_behind(error, name) if control.is_own_process else None
-            control.failure.mark_delivered()
-            if failure is not None:
-                raise failure from error
-            raise
-        return result
+        self.control.fail_if_deferred()
+        SIGNAL_COUNTER.reclaim()
+        return self.traffic.symptoms.guard(name, call)
+
+    def begin_rescue(self, step: int | None) -> Rescue | None:
+        """None if not all ranks can take part."""
+        control, cause = self.control, self.control.failure.cause
+        assert cause is not None
+        if cause.is_loss or self.network is None or not (self.has_gloo and dist.is_initialized()):
+            return None
+        is_free = control.failure.await_abort(Deadline(self.settings.teardown_timeout))
+        rescue = Rescue(control, self.spec, self.rendezvous.prefix, self.network, self.process_groups.former)
+        return rescue if rescue.begin(step if is_free and self.process_groups.are_aborted else None) else None
 
     def fail_because_of(self, error: BaseException) -> CollectiveError | None:
         """For an exception that the program has. Returns the error to raise instead if it is only a symptom."""
@@ -232,6 +231,12 @@ class Generation:
 
     def _comms(self) -> list[Communicator]:
         return [] if self._factory is None else self._factory.comms()
+
+    def _await_checks(self) -> None:
+        for comm in self._comms():
+            if comm.cuda is not None:
+                comm.cuda.await_checks()
+        self.traffic.await_checks()
 
     def _needs_gloo(self) -> bool:
         """Whether the job would use Gloo without us, or has asked for it."""
@@ -274,7 +279,6 @@ class Generation:
             cause,
             self.settings.teardown_timeout,
         )
-        self.fence.note_abort()
         run_steps(self.settings.on_abort, AbortState(spec.rank, spec.size, self.number, cause.error()))
 
     def _close(self, error: BaseException | None, is_done: bool, is_exiting: bool) -> None:
@@ -337,6 +341,7 @@ class Generation:
         self.traffic.close()
         self._factory = self._step_barrier = None
         self.process_groups.close(deadline, has_failed, is_exiting)
+        self.supervisor.release_backstop()
         log.debug("Rank %d has closed its groups.", control.rank)
         store, self.spec = self.spec.store, replace(self.spec, store=None)
         if store is not None and client is not None and control.store_host == control.rank:

@@ -54,20 +54,25 @@ class LastResort:
         return bool(self._groups.nccl_backends()) and not self._groups.are_aborted
 
     def _exit(self) -> NoReturn:
-        # The stuck thread may hold the lock of a stream, or a pipe may be full.
-        Task("last-resort", self._print, may_run_inline=True).poll(_PRINT_SECONDS)
-        os._exit(1)
-
-    def _print(self) -> None:
         control, cause = self._control, self._control.failure.cause
         assert cause is not None
-        text = (
+        exit_with(
             f"fabric_pg.{cause.reason.error_class.__name__}: {cause.message}\n"
             f"{describe_ranks([control.rank], control.processes)} is still stuck at {self._traffic.program.line()}, "
             f"{self._seconds:g} s after the abort (`teardown_timeout`), and exits. Its threads:\n"
         )
+
+
+def exit_with(text: str) -> NoReturn:
+    """Print it and the stacks of all threads, and run no exit hook."""
+
+    def print_all() -> None:
         os.write(2, text.encode(errors="replace"))
         faulthandler.dump_traceback(2)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
+
+    # The stuck thread may hold the lock of a stream, or a pipe may be full.
+    Task("last-resort", print_all, may_run_inline=True).poll(_PRINT_SECONDS)
+    os._exit(1)

@@ -13,9 +13,10 @@ from torch.distributed import PrefixStore, ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg._c10d.abort import REAP_SECONDS, abort_group, abort_in_parallel
-from fabric_pg._c10d.backends import Backend, backend_name, backends_of, is_nccl
+from fabric_pg._c10d.backends import Backend, backend_name
 from fabric_pg._c10d.groups import ABORTED, keep_at_exit, keep_forever
 from fabric_pg._c10d.intercept import GlooInterceptor, GlooRequest, intercepting_gloo
+from fabric_pg._c10d.nccl import nccl_backends_of
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
 from fabric_pg._c10d.stores import tcp_client_of
 from fabric_pg._c10d.tables import forget_all_groups, is_registered, registered_groups
@@ -28,7 +29,7 @@ from fabric_pg._network.disconnect import disconnect_from
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
-from fabric_pg._process.threads import run_in_parallel
+from fabric_pg._process.threads import Task, run_in_parallel
 from fabric_pg._runtime.group_factory import connect_interruptibly
 from fabric_pg._runtime.world import WorldSpec
 
@@ -44,6 +45,8 @@ class ProcessGroups:
         # Those that we have aborted or released, and that the program may still hold.
         self.former: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self.are_aborted = False
+        # The GPU to which the default group is bound.
+        self.device: torch.device | None = None
         self._own_default: ProcessGroup | None = None
         self._borrowed_default: weakref.ref[ProcessGroup] | None = None
         self._device_mesh: DeviceMesh | None = None
@@ -85,7 +88,7 @@ class ProcessGroups:
         return [group for group in (self._own_default, *self._owned()) if group is not None]
 
     def nccl_backends(self) -> list[Backend]:
-        return [backend for group in self.in_scope() for backend in backends_of(group) if is_nccl(backend)]
+        return nccl_backends_of(self.in_scope())
 
     def open_default(self, control: ControlPlane, network: GlooNetwork, prefix: str) -> ProcessGroup | None:
         """Create torch's default group if that is up to us. Returns it if the world can use it."""
@@ -94,6 +97,7 @@ class ProcessGroups:
             self._create_default(control, network, prefix)
         self._note_borrowed()
         default = None if spec.default_group == "none" else dist.group.WORLD
+        self.device = None if default is None else default.bound_device_id
         return default if default is not None and backend_name(default) == spec.backend else None
 
     def device_mesh(
@@ -123,10 +127,17 @@ class ProcessGroups:
     ) -> None:
         """Abort all groups and transports in parallel, within `seconds`."""
 
+        def await_publication() -> None:
+            if publication is not None:
+                publication.poll(seconds)
+
+        def disconnect(host: str, port: int) -> None:
+            await_publication()
+            disconnect_from(host, port)
+
         def abort_one(group: ProcessGroup) -> None:
             if backend_name(group) == "nccl":
-                # It may end a peer's call as if that had succeeded, and only the store can tell the peer otherwise.
-                control.await_publication(seconds / 2)
+                await_publication()
             abort_group(group, with_gloo=not (network and network.is_lazy_group(group)))
 
         def abort_lazy(network: GlooNetwork) -> None:
@@ -134,7 +145,9 @@ class ProcessGroups:
             clock.sleep(min(2 * control.tick, seconds / 2))
             network.abort_handles.close_sockets()
 
-        store, groups = self._spec().store, self.in_scope()
+        store, groups, publication = self._spec().store, self.in_scope(), None
+        if nccl_backends_of(groups):
+            publication = Task("abort", lambda: control.await_publication(store, seconds / 2), may_run_inline=True)
         self.former.update(groups)
         ABORTED.update(dict.fromkeys(self.former, cause.message))
         aborts: list[Callable[[], None]] = [comm.cpu.transport.abort for comm in self._comms() if comm.cpu]
@@ -143,7 +156,7 @@ class ProcessGroups:
         if network is not None and network.is_lazy:
             aborts.append(functools.partial(abort_lazy, network))
         if control.has_lost_store and store is not None and (client := tcp_client_of(store)):
-            aborts.append(functools.partial(disconnect_from, client.host, client.port))
+            aborts.append(functools.partial(disconnect, client.host, client.port))
         self.are_aborted = abort_in_parallel(aborts, Deadline(seconds))
 
     def note_release(self) -> None:

@@ -183,8 +183,9 @@ class _Procedure:
                 arguments |= {"backend": str(dist.get_backend()), "seconds": timeout_of(default)}
             retired += self._abort_torchs_groups()
         self._runtime.retire(retired)
-        # With that, NCCL would connect at once, and could not be interrupted.
-        arguments.pop("device_id", None)
+        if last.process_groups.device is not None:
+            # `nccl2` would guess it from the new rank.
+            arguments["device_id"] = last.process_groups.device
         return replace(
             last.spec,
             rank=membership.members.index(membership.own_id),

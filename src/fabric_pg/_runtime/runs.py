@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from fabric_pg._c10d.abort import REAP_SECONDS
+from fabric_pg._c10d.cuda import is_device_error
 from fabric_pg._c10d.groups import ABORTED
 from fabric_pg._control.store import ControlStore
 from fabric_pg._control.tracker import WORLD
@@ -140,6 +141,8 @@ def leaves_ranks_in_step(runtime: Runtime, error: BaseException, is_worker: bool
     if (
         not isinstance(error, Exception)
         or isinstance(error, CollectiveError)
+        # The GPU is of no more use, and torch may end the process at any moment.
+        or is_device_error(error)
         or generation.traffic.symptoms.is_symptom(error)
     ):
         return False

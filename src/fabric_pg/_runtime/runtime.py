@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from fabric_pg._comm.fence import Phase
 from fabric_pg._control.stop_agreement import StopAgreement
 from fabric_pg._control.tracker import WORLD
+from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import GroupClosedError
@@ -26,6 +28,7 @@ from fabric_pg._process.stacks import calling_line
 from fabric_pg._process.threads import Task
 from fabric_pg._runtime.generation import Generation, OpeningStage
 from fabric_pg._runtime.group_table import GroupTable
+from fabric_pg._runtime.rescue import Rescue
 from fabric_pg._runtime.settings import Settings
 from fabric_pg._runtime.states import TRANSITIONS, State
 from fabric_pg._runtime.world import WorldSpec, on_default_group, on_one_device
@@ -64,6 +67,7 @@ class Runtime:
         self._recovery_timeouts: list[float] = []
         self._subscribers: weakref.WeakKeyDictionary[Any, Callable[[Runtime, Any], None]] = weakref.WeakKeyDictionary()
         self._origins = Origins()
+        self._rescue: Rescue | None = None
         self._retired: list[ProcessGroup] = []
         self._lease: Callable[[], Lease | None] = lambda: None
         self.opening_lock = threading.RLock()
@@ -149,6 +153,9 @@ class Runtime:
         try:
             if error is not None and is_failure(error) and (failure := self.current.fail_because_of(error)):
                 raise failure from error
+            if error is None and not close and self.spoilt is not Reach.NOTHING and not self.has_raised:
+                # The block may have got wrong data from an aborted NCCL call, and has made no call since.
+                self.fence()
         finally:
             if close:
                 self.close(is_done=is_done)
@@ -177,6 +184,7 @@ class Runtime:
 
     def _start_generation(self, spec: WorldSpec) -> None:
         last, settings = self.generation, self.settings
+        self.end_rescue()
         if self.is_in_forked_child:
             # The generation is the parent's, and stays open there.
             self._enter(State.CLOSED)
@@ -288,12 +296,12 @@ class Runtime:
 
     # What Lightning's hooks ask of the current generation. Before the first, there is nothing to do.
 
-    def guard(self, name: str, call: Callable[[], T], is_harmless: bool = False) -> T:
-        """Make a call of Lightning's raise the job's failure. A harmless one writes nothing that a checkpoint holds."""
+    def guard(self, name: str, call: Callable[[], T]) -> T:
+        """Make a call of Lightning's raise the job's failure."""
         generation = self.generation
-        if generation is None or (self.size == 1 and not self.is_open):
+        if generation is None or self._rescue is not None or (self.size == 1 and not self.is_open):
             return call()
-        return generation.guard(name, functools.partial(generation.fence.run_harmless, call) if is_harmless else call)
+        return generation.guard(name, call)
 
     def direct_calls(self) -> DirectCalls | None:
         return DirectCalls.of(self.current.traffic) if self._state is State.RUNNING and self.failure is None else None
@@ -304,16 +312,71 @@ class Runtime:
     def name_calls(self, names: Mapping[str, str], locate: Callable[[], Moment]) -> None:
         self._origins.learn(names, locate)
 
+    # Keeping the data of an aborted NCCL call out of what lasts.
+
+    @property
+    def guards_steps(self) -> bool:
+        """Whether the weights must stay right through a failure, which takes a fence in every step."""
+        return self.size > 1 and self.current.fence.guards_steps
+
+    def guard_steps(self, is_on: bool) -> None:
+        """For a run that begins. With `check=True` they are always guarded."""
+        self.current.fence.guard_steps(is_on or self.settings.check is True)
+
+    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        return self.current.fence.in_phase(phase)
+
+    def confirming_calls(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.generation is None else self.generation.fence.confirming_calls()
+
     def fence(self) -> None:
         """Return once the queued NCCL calls are known to be right, or raise the job's failure."""
         if self.size > 1 and self.is_open_or_failed:
             with self.current.control.failure.delivering():
                 self.current.fence.wait()
 
+    def fence_update(self) -> None:
+        """Before an optimizer changes the weights. Unless the steps are guarded, it raises only a known failure."""
+        if self.guards_steps or self.failure is not None:
+            self.fence()
+            self.current.fence.begin_update()
+
+    def fence_own_file(self) -> None:
+        """A program that has been told of the failure writes what it likes."""
+        if not self.is_open or self.current.traffic.program.ident != threading.get_ident():
+            return
+        if self.failure is None or (self.is_model_in_doubt and not self.has_raised):
+            self.fence()
+
+    @property
+    def spoilt(self) -> Reach:
+        """What the job's failure may have left with wrong data."""
+        return Reach.NOTHING if self.failure is None else self.current.control.unconfirmed.reach
+
     @property
     def is_model_in_doubt(self) -> bool:
-        """Whether the job has failed, and an aborted NCCL call may have written to the model."""
-        return self.failure is not None and self.current.fence.is_in_doubt
+        return self.spoilt >= Reach.BUFFERS
+
+    def note_spoilt(self) -> None:
+        self.current.control.unconfirmed.add(Reach.ANYTHING)
+
+    def note_restored(self, reach: Reach) -> None:
+        self.current.control.unconfirmed.write_off(reach)
+
+    def abandon_late_ranks(self) -> None:
+        """Fail the job if some ranks are still in the run that an exception has ended here."""
+        if self.is_open:
+            self.current.run_end.abandon_late_ranks()
+
+    def begin_rescue(self, step: int) -> bool:
+        """After a failure, every rank calls this. If it returns True, torch's calls work until `end_rescue`."""
+        self._rescue = self.current.begin_rescue(None if self.is_model_in_doubt else step)
+        return self._rescue is not None
+
+    def end_rescue(self) -> None:
+        rescue, self._rescue = self._rescue, None
+        if rescue is not None:
+            rescue.end()
 
     def raise_if_left_out(self) -> None:
         """A rank without which the others may have recovered must not overwrite their checkpoints."""

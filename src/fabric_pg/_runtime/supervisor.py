@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from fabric_pg._c10d.abort import REAP_SECONDS
+from fabric_pg._c10d.nccl_connect import intercepting_nccl
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
 from fabric_pg._control.heartbeat import Responder
 from fabric_pg._control.plane import ControlPlane
@@ -16,7 +17,9 @@ from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log
 from fabric_pg._process.signals import SIGNAL_COUNTER, SignalHandler
+from fabric_pg._runtime.backstop import backstop
 from fabric_pg._runtime.last_resort import LastResort
+from fabric_pg._runtime.nccl_connector import NcclConnector
 from fabric_pg._runtime.process_groups import ProcessGroups
 from fabric_pg._runtime.settings import Settings
 from fabric_pg._runtime.sigint import SigintHandler
@@ -47,6 +50,7 @@ class Supervisor:
         self._watchdog: Watchdog | None = None
         self._sigterm: SigtermHandler | None = None
         self._undo = contextlib.ExitStack()
+        self._backstop = contextlib.ExitStack()
 
     @property
     def may_have_been_missed(self) -> bool:
@@ -60,6 +64,12 @@ class Supervisor:
         if self._control.worker is not None:
             # It answers for the groups that the program has yet to make, too.
             self._undo.enter_context(nccl_watchdog_disabled(spec.is_attached and spec.device_type == "cuda"))
+            if (spec.is_attached or spec.default_group == "owned") and spec.device_type == "cuda":
+                connector = NcclConnector(self._control, self._traffic, spec.launch_timeout)
+                self._undo.enter_context(intercepting_nccl(connector))
+            if spec.device_type == "cuda":
+                limits = (settings.heartbeat_timeout, spec.launch_timeout, settings.teardown_timeout)
+                self._backstop.enter_context(backstop(spec.rank, *limits, leaves_groups=spec.is_attached))
             checks = self._watch_main_thread(spec) if self._is_on_main_thread else []
             backends = self._process_groups.nccl_backends
             inspector = NcclInspector(self._control, settings.warn_after, self._traffic.symptoms, backends)
@@ -79,6 +89,10 @@ class Supervisor:
     def stop(self) -> None:
         self._stop_signals.clear()
         self._undo.close()
+
+    def release_backstop(self) -> None:
+        """After `stop`, once the job's own groups are closed."""
+        self._backstop.close()
 
     def may_be_left_out(self, timeout: float) -> bool:
         """By a recovery with this `timeout`. After a pause of the process, it waits until that is known."""

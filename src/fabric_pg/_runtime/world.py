@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 
-from fabric_pg._c10d.backends import backend_name, timeout_of
+from fabric_pg._c10d.backends import backend_name, require_known_backend, timeout_of
 from fabric_pg._c10d.stores import default_store, tcp_client_of
 from fabric_pg._control.attempts import join_attempt
 from fabric_pg._control.plane import SLICE
@@ -103,6 +103,7 @@ def on_default_group(backend: str | None, timeout: float | None, device: torch.d
     """`device` is Lightning's, and makes the collective an attached one."""
     group = dist.group.WORLD
     assert group is not None
+    require_known_backend(group, device.type if device else None)
     backend = backend or backend_name(group)
     store, processes = _FORMER_JOBS.get(group, (None, None))
     return WorldSpec(

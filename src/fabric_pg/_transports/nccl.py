@@ -1,134 +1,109 @@
 """Collectives and point-to-point calls on CUDA tensors, over the group's NCCL communicator."""
 
 import contextlib
-import ctypes
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
-from fabric_pg._c10d.backends import REDUCE_OPS, NativeWork, options
+from fabric_pg._c10d.backends import REDUCE_OPS, NativeWork, is_broken_connection, options
+from fabric_pg._c10d.cuda import beside_graph_capture
+from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
-from fabric_pg._process.threads import Outcome, Task
 from fabric_pg._transports.protocol import BrokenConnectionError, Capabilities, Request
 
-# `cudaStreamCaptureModeRelaxed`
-_RELAXED = 2
+# The GPU is idle from the end of a fence until the host has seen it, so the pause never grows.
+_POLL_SECONDS = 0.00005
 
 
 class StreamEvent:
     """The end of the work that is now queued on a device's current stream."""
 
     def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
         self._event = torch.cuda.current_stream(device).record_event()
 
     @classmethod
     def on_default_stream(cls, device: torch.device) -> "StreamEvent":
         """For a thread of ours."""
-        with _beside_graph_capture():
+        with beside_graph_capture():
             # A new thread starts on GPU 0, and would open a context there.
             torch.cuda.set_device(device)
             return cls(device)
 
-    def is_completed(self) -> bool:
-        return bool(self._event.query())
-
-    def has_ended(self) -> bool:
-        return _has_ended(self.is_completed)
-
-    def poll(self, seconds: float) -> bool:
-        return Deadline(seconds).poll_until(self.is_completed)
-
-
-class StreamTransfer:
-    """An NCCL call that the GPU will get to. The host need not wait for it."""
-
-    def __init__(self, work: NativeWork, device: torch.device) -> None:
-        self._work: NativeWork | None = work
-        self._device = device
-        self._is_completed: Callable[[], bool] = work.is_completed
-
     def order_stream(self) -> None:
-        """Make the current stream wait for the call."""
-        if (work := self._work) is None:
-            return
-        try:
-            work.wait()
-        except RuntimeError as error:
-            raise BrokenConnectionError(str(error)) from None
-        # The work holds the call's tensors, and an event does not.
-        self._is_completed = StreamEvent(self._device).is_completed if self._device.type == "cuda" else lambda: True
-        self._work = None
-
-    def poll(self, seconds: float) -> bool:
-        return Deadline(seconds).poll_until(self._is_completed)
+        """Make the current stream wait for it."""
+        torch.cuda.current_stream(self._device).wait_event(self._event)
 
     def has_ended(self) -> bool:
-        return _has_ended(self._is_completed)
+        """For other threads than the caller's, which gets a CUDA error from its own next kernel."""
+        with contextlib.suppress(RuntimeError), beside_graph_capture():
+            return bool(self._event.query())
+        return True
 
-
-def _has_ended(is_completed: Callable[[], bool]) -> bool:
-    """For other threads than the caller's, which gets a CUDA error from its own next kernel."""
-    with contextlib.suppress(RuntimeError), _beside_graph_capture():
-        return is_completed()
-    return True
-
-
-@contextlib.contextmanager
-def _beside_graph_capture() -> Iterator[None]:
-    """By default, this thread's query would spoil a CUDA graph that another is capturing. torch has no call for it."""
-    exchange, mode = _exchange_capture_mode(), ctypes.c_int(_RELAXED)
-    exchange(ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        exchange(ctypes.byref(mode))
-
-
-@functools.cache
-def _exchange_capture_mode() -> Callable[[Any], object]:
-    """Other builds of torch have no CUDA runtime."""
-    return getattr(ctypes.CDLL(None), "cudaThreadExchangeStreamCaptureMode", lambda mode: None)
+    def poll(self, seconds: float) -> bool:
+        deadline = Deadline(seconds)
+        while not self._event.query():
+            if not deadline.remaining:
+                return False
+            clock.sleep(_POLL_SECONDS)
+        return True
 
 
 class NcclTransport:
-    """Queues a group's requests on NCCL. Unlike a `Transport`, it neither checks calls nor owns its communicator."""
+    """Queues a group's requests on NCCL. Unlike a `Transport`, it neither checks calls nor owns its communicator.
+
+    It never asks torch's `Work` whether it is complete. That keeps the GIL while it waits for an abort to end.
+    """
 
     # NCCL divides before it adds, so a mean of fp16 does not overflow.
     capabilities = Capabilities(has_mean=True, adds_16_bit_floats=True)
 
     def __init__(self, process_group: Callable[[], ProcessGroup]) -> None:
-        self._process_group = process_group
-        self._connected: set[tuple[object, ...]] = set()
+        self.process_group = process_group
+        self._side_streams: dict[Hashable, torch.cuda.Stream] = {}
 
-    def launch(self, request: Request, device: torch.device) -> Outcome[StreamTransfer]:
-        """Queue the call behind the current stream's work."""
-        route = (request.kind, request.root, *((request.sends or request.receives) if request.is_p2p else ()))
-        if route in self._connected:
-            outcome = Outcome(lambda: self._queue(request, device))
-            outcome.run()
-            return outcome
-        # The first call on a route blocks in native code until the peers have come to connect.
-        self._connected.add(route)
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-        def connect_and_queue() -> StreamTransfer:
-            if stream is not None:
-                # A new thread starts on GPU 0. A context manager would go back there, and open a context on it.
-                torch.cuda.set_device(device)
-                torch.cuda.set_stream(stream)
-            with torch.inference_mode():
-                return self._queue(request, device)
-
-        return Task("connect", connect_and_queue)
-
-    def _queue(self, request: Request, device: torch.device) -> StreamTransfer:
+    def launch(self, requests: Sequence[Request], device: torch.device) -> StreamEvent:
+        """Queue one request, or a batch of messages, on the current stream."""
         try:
-            return StreamTransfer(_call_native(self._process_group(), request), device)
-        except torch.distributed.DistError as error:
-            raise BrokenConnectionError(str(error)) from None
+            if (work := self._start(requests, device)) is not None:
+                work.wait()
+        except RuntimeError as error:
+            if is_broken_connection(str(error)):
+                raise BrokenConnectionError(str(error)) from None
+            raise
+        return StreamEvent(device)
+
+    def launch_aside(self, requests: Sequence[Request], device: torch.device) -> StreamEvent:
+        """Behind the current stream's work, and beside what follows there."""
+        # A message may be answered any number of calls later, so it must not hold up those to other peers.
+        key = (device, peers_of(requests))
+        if (stream := self._side_streams.get(key)) is None:
+            stream = self._side_streams[key] = torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        for request in requests:
+            for buffer in {*request.sends.values(), *request.receives.values()}:
+                buffer.record_stream(stream)
+        with torch.cuda.stream(stream):
+            return self.launch(requests, device)
+
+    def _start(self, requests: Sequence[Request], device: torch.device) -> NativeWork | None:
+        group: Any = self.process_group()
+        if len(requests) == 1:
+            return _call_native(group, requests[0])
+        group._start_coalescing(device)
+        try:
+            for request in requests:
+                _call_native(group, request)
+        finally:
+            work = group._end_coalescing(device)
+        return work
+
+
+def peers_of(requests: Sequence[Request]) -> tuple[int, ...]:
+    """Of messages. A collective has none."""
+    return tuple(peer for request in requests if request.is_p2p for peer in request.sends or request.receives)
 
 
 def _call_native(group: Any, request: Request) -> NativeWork:

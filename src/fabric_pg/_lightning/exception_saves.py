@@ -1,0 +1,120 @@
+"""The hooks that keep a Trainer's model fit to be saved after a failure, for a run whose callbacks may save it then."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fabric_pg._c10d.fsdp import leave_pass
+from fabric_pg._comm.fence import Phase
+from fabric_pg._control.unconfirmed import Reach
+from fabric_pg._lightning.checkpoints import is_refused_quietly
+from fabric_pg._lightning.hook import PACKAGES, Hook, Plugin, Replacements, install_hooks, internal
+from fabric_pg._patches.table import Patch
+from fabric_pg._process.logs import log_once
+from fabric_pg._runtime.runtime import Runtime
+
+# Of the runs that are under way.
+_savers: dict[Runtime, "_Saver"] = {}
+
+
+def begin_run(plugin: Plugin, trainer: Any) -> None:
+    """Once the job is open, and the model's own callbacks are there."""
+    is_needed = _saves_on_exception(trainer)
+    plugin._runtime.guard_steps(is_needed)
+    if is_needed and plugin._runtime.size > 1:
+        _savers[plugin._runtime] = _Saver(plugin, trainer)
+
+
+def end_run(runtime: Runtime, runs_hooks: bool) -> None:
+    """With `runs_hooks`, an exception is on its way to the `on_exception` hooks."""
+    if (saver := _savers.pop(runtime, None)) is None:
+        return
+    try:
+        if runs_hooks:
+            saver.prepare_for_hooks()
+    except Exception as error:
+        # As after a device-side assert.
+        log_once("prepare the model for the `on_exception` hooks", error)
+        runtime.note_spoilt()
+    finally:
+        saver.drop_buffers()
+
+
+def _saves_on_exception(trainer: Any) -> bool:
+    """What an `on_exception` hook of the user's does, we cannot know."""
+    saver = internal(trainer, "callbacks.OnExceptionCheckpoint")
+    own = tuple(f"{package}." for package in PACKAGES)
+    return any(
+        getattr(callback, "save_on_exception", False)
+        or isinstance(callback, saver)
+        or not str(getattr(callback.on_exception, "__module__", "")).startswith(own)
+        for callback in trainer.callbacks
+    )
+
+
+class _Saver:
+    """A fence keeps the weights right. A forward pass changes buffers without one, so they get a copy."""
+
+    def __init__(self, plugin: Plugin, trainer: Any) -> None:
+        self._runtime = plugin._runtime
+        self._trainer = trainer
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+        replacements: Replacements = {
+            Patch.TRAINING_STEP: self._training_step,
+            Patch.VALIDATION_STEP: self._validation_step,
+            Patch.TRAINER_SAVE: _save_checkpoint,
+        }
+        install_hooks(replacements, plugin, trainer, trainer.strategy)
+
+    def drop_buffers(self) -> None:
+        self._buffers = []
+
+    def prepare_for_hooks(self) -> None:
+        runtime, trainer = self._runtime, self._trainer
+        is_sharded = self._is_sharded()
+        if is_sharded:
+            runtime.abandon_late_ranks()
+        if runtime.failure is None:
+            return
+        # Otherwise `callback_metrics` would sync the values of the epoch.
+        Patch.LOOP_ITERATION.install(trainer, False)
+        if runtime.spoilt is Reach.BUFFERS:
+            with torch.no_grad():
+                for buffer, copy in self._buffers if trainer.training else ():
+                    buffer.copy_(copy)
+            runtime.note_restored(Reach.BUFFERS)
+        if not is_sharded:
+            return
+        if runtime.begin_rescue(trainer.global_step):
+            leave_pass(trainer.strategy.model)
+        else:
+            runtime.note_spoilt()
+
+    def _is_sharded(self) -> bool:
+        """Whether saving takes collectives."""
+        trainer = self._trainer
+        kinds = tuple(internal(trainer, f"strategies.{name}Strategy") for name in ("FSDP", "ModelParallel"))
+        is_zero = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers)
+        return isinstance(trainer.strategy, kinds) or is_zero
+
+    def _training_step(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
+        if not self._runtime.guards_steps:
+            return hook.original(*args, **kwargs)
+        self._runtime.fence()
+        if (module := self._trainer.lightning_module).device.type == "cuda":
+            self._buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+        with self._runtime.in_phase(Phase.FORWARD):
+            return hook.original(*args, **kwargs)
+
+    def _validation_step(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
+        if not self._runtime.guards_steps:
+            return hook.original(*args, **kwargs)
+        with self._runtime.in_phase(Phase.FORWARD):
+            return hook.original(*args, **kwargs)
+
+
+def _save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> None:
+    """Gathering a sharded model would raise before the strategy's method is reached."""
+    if not is_refused_quietly(hook):
+        hook.original(*args, **kwargs)
