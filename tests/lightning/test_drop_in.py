@@ -18,6 +18,7 @@ from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 from models import new_fabric
 from running import fresh_python
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.jit._script import script  # torch 2.16 has no public name for it.
 
 from fabric_pg import TorchCollective
 from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
@@ -194,7 +195,7 @@ SCRIPTABLE = {
 def test_a_model_with_a_bound_metric_can_be_scripted(kind):
     model = torch.nn.Linear(1, 1)
     model.metric = TorchCollective().bind_metric(SCRIPTABLE[kind]())
-    assert torch.jit.script(model)(torch.ones(1)) == model(torch.ones(1))
+    assert script(model)(torch.ones(1)) == model(torch.ones(1))
 
 
 def test_a_bound_cat_state_is_a_list_as_in_one_process():

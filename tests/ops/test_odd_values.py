@@ -7,6 +7,7 @@ import torch.autograd.forward_ad as forward_ad
 from harness import endings_of, on_ranks
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # torch 2.16 has no public name for it.
 from torchmetrics import MetricCollection, SumMetric
 
 from fabric_pg import MismatchError, PeerFailedError
@@ -56,7 +57,7 @@ def test_sharing_a_dual_tensor_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+@pytest.mark.parametrize("trace", [jit_trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
 def test_a_trace_is_refused(trace):
     def work(collective):
         warm(collective)
