@@ -14,12 +14,21 @@ def registered_groups() -> list[ProcessGroup]:
 
 
 def forget_all_groups() -> None:
-    """Empty torch's tables, as `destroy_process_group` does. That would shut each backend down, which can hang."""
+    """Empty torch's tables, as `destroy_process_group` does. That would shut each backend down, which can hang.
+
+    So can releasing NVSHMEM's teams, which waits for the device. They are left as they are.
+    """
     world = distributed_c10d._world
     distributed_c10d._update_default_pg(None)
     tables = (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config, world.pg_to_tag)
     for table in (*tables, world.tags_to_pg, world.pg_coalesce_state):
         table.clear()
+    # Only some versions have these two.
+    getattr(world, "comms", []).clear()
+    # A hook that is only dropped may be destroyed on its backend's watchdog thread.
+    hooks = getattr(world, "pg_flight_recorder_hooks", {})
+    while hooks:
+        hooks.popitem()[1].remove()
     native_c10d._unregister_all_process_groups()
     world.group_count = 0
 
@@ -60,6 +69,7 @@ def unregister(group: ProcessGroup) -> None:
         return
     for table in (world.pg_group_ranks, world.pg_names, world.pg_backend_config):
         del table[group]
+    world.pg_coalesce_state.pop(group, None)
     del world.tags_to_pg[world.pg_to_tag.pop(group)]
     world.tags_to_pg[""].remove(group)
     native_c10d._unregister_process_group(group.group_name)
