@@ -10,30 +10,40 @@ import sys as _sys
 
 import torch as _torch
 
-from fabric_pg._api.collective import TorchCollective
-from fabric_pg._api.gloo_collective import GlooCollective
-from fabric_pg._api.group import Group
-from fabric_pg._api.registry import Registry
-from fabric_pg._api.restartable import restartable
-from fabric_pg._api.status import GroupStatus, PendingCall, Status
-from fabric_pg._comm.work import Work
-from fabric_pg._errors import (
-    AbortedError,
-    CollectiveError,
-    CollectiveTimeoutError,
-    GroupClosedError,
-    GroupError,
-    GroupExistsError,
-    MismatchError,
-    NotAMemberError,
-    PeerFailedError,
-    UnknownGroupError,
-)
-from fabric_pg._lightning.attach import Attachment
-from fabric_pg._lightning.connectors import accept_in_cli as _accept_in_cli
-from fabric_pg._metrics.binding import MetricBinding
-from fabric_pg._runtime.abort_steps import Abort, AbortState, AbortTorchDistributed
-from fabric_pg._runtime.recovery import Recovery
+from fabric_pg._cli import answer_unusable as _answer_unusable
+from fabric_pg._patches.versions import explain_failed_import as _explain_failed_import
+
+try:
+    from fabric_pg._api.collective import TorchCollective
+    from fabric_pg._api.gloo_collective import GlooCollective
+    from fabric_pg._api.group import Group
+    from fabric_pg._api.registry import Registry
+    from fabric_pg._api.restartable import restartable
+    from fabric_pg._api.status import GroupStatus, PendingCall, Status
+    from fabric_pg._comm.work import Work
+    from fabric_pg._errors import (
+        AbortedError,
+        CollectiveError,
+        CollectiveTimeoutError,
+        GroupClosedError,
+        GroupError,
+        GroupExistsError,
+        MismatchError,
+        NotAMemberError,
+        PeerFailedError,
+        UnknownGroupError,
+    )
+    from fabric_pg._lightning.attach import Attachment
+    from fabric_pg._lightning.connectors import accept_in_cli as _accept_in_cli
+    from fabric_pg._metrics.binding import MetricBinding
+    from fabric_pg._runtime.abort_steps import Abort, AbortState, AbortTorchDistributed
+    from fabric_pg._runtime.recovery import Recovery
+except (AttributeError, ImportError) as _error:
+    # These modules read private names of torch as they are imported.
+    if (_verdict := _explain_failed_import()) is None:
+        raise
+    _answer_unusable(_verdict.what, _verdict.cure)
+    raise ImportError(f"{_verdict.what}\n{_verdict.cure}") from _error
 
 __all__ = [
     "Abort",

@@ -29,6 +29,7 @@ from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._lightning.connectors import accept_in_plugins
 from fabric_pg._lightning.hook import Plugin
 from fabric_pg._ops import in_place
+from fabric_pg._patches.versions import check_versions
 from fabric_pg._runtime.abort_steps import Step
 from fabric_pg._runtime.bootstrap import connect_to_job, find_rank
 from fabric_pg._runtime.recovery import Recovery
@@ -111,6 +112,7 @@ class TorchCollective(Operations, Plugin):
         self._begin(new_runtime(settings))
 
     def _begin(self, runtime: Runtime) -> None:
+        check_versions()
         Operations.__init__(self)
         self._runtime, self._lease = runtime, runtime.lease()
         runtime.set_up_by(self.setup)

@@ -1,10 +1,12 @@
 """The command line. This file imports no torch, so that `--help` answers at once."""
 
 import argparse
+import json
 import math
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 
 from fabric_pg._cli.versions import version_of
@@ -34,12 +36,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def answer_early() -> None:
     """If the package is being imported to run the command line, exit now for `--help` or for bad usage."""
-    if not sys.argv:
+    if _is_running():
+        _parser().parse_args()
+
+
+def answer_unusable(what: str, cure: str) -> None:
+    """If the package was being imported to run the command line, and cannot be, exit with that as the one problem."""
+    if not _is_running():
         return
+    options = _parser().parse_args()
+    if options.command != "doctor":
+        sys.exit(f"fabric-pg {options.command}: {what}\n{cure}")
+    if options.json:
+        print(json.dumps({"ok": False, "problems": [{"what": what, "cure": cure, "ranks": []}], "notes": []}, indent=2))
+    else:
+        print("Problems", textwrap.indent(f"1. {what}\n   Cure: {cure}", "  "), sep="\n")
+    sys.exit(1)
+
+
+def _is_running() -> bool:
+    if not sys.argv:
+        return False
     # While Python looks for the module of `-m`, that stands in for the program's name.
     is_module = sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in ("fabric_pg", "-mfabric_pg")
-    if is_module or os.path.basename(sys.argv[0]).removesuffix(".exe") == "fabric-pg":
-        _parser().parse_args()
+    return is_module or os.path.basename(sys.argv[0]).removesuffix(".exe") == "fabric-pg"
 
 
 def _parser() -> argparse.ArgumentParser:

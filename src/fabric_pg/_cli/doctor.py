@@ -21,6 +21,7 @@ from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import make_offer
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._network.routes import RouteProbe, find_route
+from fabric_pg._patches.versions import judge_versions
 from fabric_pg._process.environment import redirected
 from fabric_pg._runtime.bootstrap import connect_to_job, find_rank
 from fabric_pg._runtime.generation import OpeningStage
@@ -53,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
         return 2
     with _stdout_kept_clean() as write:
         findings = host.examine(place.address)
+        can_run = _note_versions(findings)
         route_probe = RouteProbe.take(place.address)
         offer = make_offer(network, find_route(route_probe, ()))
         # The main host's choice depends on what the other hosts see.
@@ -70,8 +72,19 @@ def run(options: argparse.Namespace) -> int:
         else:
             for problem in findings.problems:
                 problem.ranks = [place.rank]
-            _join_job(place, network, options.timeout, findings, show, can_go=route_probe.main is not None)
+            _join_job(place, network, options.timeout, findings, show, can_go=can_run and route_probe.main is not None)
     return int(bool(findings.problems))
+
+
+def _note_versions(findings: Findings) -> bool:
+    """Returns whether a job can run on them."""
+    if (verdict := judge_versions()) is None:
+        return True
+    if verdict.can_run:
+        findings.notes.insert(0, f"{verdict.what} {verdict.cure}")
+    else:
+        findings.problems.insert(0, Problem(verdict.what, verdict.cure))
+    return verdict.can_run
 
 
 def _find_place(address: str | None, port: int | None, is_local: bool) -> Place:
