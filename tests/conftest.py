@@ -7,12 +7,14 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from gpus import IS_SIMULATED, LINKS, set_link
 from harness import Resources
 from hosts import Cluster, why_no_cluster
 from hypothesis import HealthCheck, settings
 from running import running_fork_server
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 # torch asks DNS for the name behind every store connection, and a lost answer costs 5 s. Ask nobody.
 os.environ["RES_OPTIONS"] = "attempts:0"
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
@@ -31,6 +33,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "simulator: an `nccl` test that real GPUs cannot run")
     is_worker = hasattr(config, "workerinput")
     if sys.platform == "linux" and not is_worker and not config.getoption("fresh"):
         server = contextlib.ExitStack()
@@ -46,7 +49,10 @@ def _is_a_further_case(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not IS_SIMULATED:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("simulator")])
+        items[:] = [item for item in items if not item.get_closest_marker("simulator")]
     for item in filter(_is_a_further_case, items):
         item.add_marker("slow")
     # A test that takes minutes must not begin last. Each worker starts with two, so they are spread out.
@@ -62,7 +68,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nccl") and not (dist.is_nccl_available() and torch.cuda.device_count()):
-        pytest.skip("needs a CUDA GPU")
+        pytest.fail("This test needs a GPU. `make test-gpu` simulates some if there is none.", pytrace=False)
 
 
 @pytest.fixture
@@ -81,10 +87,21 @@ def either_transport(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=LINKS)
+def either_link(request):
+    """One run in which NCCL reports a dead peer, and one in which it does not."""
+    set_link(request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind():
+def nothing_is_left_behind(request):
     before, excepthook = Resources.now(), sys.excepthook
     yield
+    if request.node.get_closest_marker("nccl"):
+        assert not torch.cuda.is_initialized(), "no rank that is forked from this process could use CUDA now"
+        for name in LINKS["network"].keys() - before.environment.keys():
+            os.environ.pop(name, None)
     before.assert_restored()
     assert sys.excepthook is excepthook
     assert not dist.is_initialized()
