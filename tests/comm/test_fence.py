@@ -1,136 +1,229 @@
-"""What an aborted NCCL call may reach. Gloo stands in for the GPU, and ranks, store, Lightning and faults are real."""
+"""The host runs ahead of the GPU, and the data of an aborted NCCL call still reaches no checkpoint."""
 
 import os
 import time
-from datetime import timedelta
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from fake_nccl import take_gloo_for_nccl
-from harness import endings_of_processes, error_of, fake, in_processes, needs, stay_away
-from lightning.pytorch.callbacks import ModelCheckpoint
-from models import Model, new_fabric, new_trainer
+from gpus import gpu_fabric, gpu_trainer, host_waits, needs_simulator, placement
+from harness import endings_of_processes, error_of, in_processes, stay_away
+from lightning.fabric.strategies import FSDPStrategy
+from models import QUIET
+from torch.utils.data import DataLoader
 
-from fabric_pg import AbortedError, CollectiveTimeoutError, PeerFailedError
-from fabric_pg._c10d.abort import close_sockets
-from fabric_pg._c10d.backends import count_calls, nccl_error
-from fabric_pg._c10d.nccl_watchdog import nccl_watchdog_disabled
-from fabric_pg._comm import fence
-from fabric_pg._process.clock import Deadline
+from fabric_pg import AbortedError, CollectiveError, PeerFailedError
+from fabric_pg._control.store import ControlStore
 
-
-class Gpu:
-    """As with NCCL, a call returns once it is queued, and an aborted one ends as if it had succeeded."""
-
-    def __init__(self):
-        self.queued, self.error = [], None
-        take_gloo_for_nccl()
-        fake(nccl_error, lambda backend: self.error)
-        fence.StreamEvent = lambda: self
-        # Gloo is aborted by a receive, which it counts as a call. NCCL's abort leaves the count as it is.
-        at_abort = {}
-        fake(count_calls, lambda backend: at_abort.get(backend, count_calls(backend)))
-        fake(
-            close_sockets, lambda backend: (at_abort.setdefault(backend, count_calls(backend)), close_sockets(backend))
-        )
-
-    def all_reduce(self, tensor):
-        self.queued.append(dist.all_reduce(tensor, async_op=True))
-
-    def poll(self, seconds):
-        return Deadline(seconds).poll_until(lambda: all(work.is_completed() for work in self.queued))
+pytestmark = pytest.mark.nccl
 
 
-@pytest.mark.parametrize("has_closure", [False, True])
-def test_a_step_waits_for_its_gradients_and_refuses_unreduced_ones(has_closure):
-    def train(fabric):
-        gpu, weight = Gpu(), torch.nn.Parameter(torch.zeros(1))
-        optimizer = fabric.setup_optimizers(torch.optim.SGD([weight], lr=1))
+def launch(train, size=2, **arguments):
+    return in_processes(lambda _: gpu_fabric(size, **arguments).launch(train), size)
 
-        def reduce():
-            weight.grad = torch.ones(1)
-            gpu.all_reduce(weight.grad)
 
-        def step():
-            optimizer.step(reduce) if has_closure else (reduce(), optimizer.step())
+def stepper(fabric, is_seen=True):
+    """Each step takes 1 from the weight. With rank 0's gradient alone it would take less."""
+    net = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(net.weight)
+    model, x = fabric.setup_module(net), torch.ones(1, device=fabric.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = fabric.setup_optimizers(optimizer) if is_seen else optimizer
 
-        time.sleep(0.3 * fabric.global_rank)
+    def step():
+        optimizer.zero_grad()
+        fabric.backward(model(x).sum())
+        optimizer.step()
+
+    for _ in range(3):
         step()
-        if fabric.global_rank:
-            time.sleep(0.3)
-            return fabric.collective.abort()
-        # The peer's abort must be found out even if it ends the call before the monitor has looked.
-        fabric.collective._runtime.current.control.worker._routine = None
-        return type(error_of(step)[0]), weight.item()
-
-    assert in_processes(lambda _: new_fabric().launch(train), 2)[0] == (AbortedError, -2)
+    return net, step
 
 
-@pytest.mark.parametrize("is_told", [False, True])
-def test_a_checkpoint_is_refused_if_it_may_hold_unreduced_data(is_told, tmp_path):
+def count_store_reads():
+    reads, original = [], ControlStore.failure
+    ControlStore.failure = lambda store: (reads.append(1), original(store))[1]
+    return reads
+
+
+def stop_heartbeats(fabric):
+    """A peer's abort must be found out even if it ends the call before this rank's next look at the store."""
+    fabric.collective._runtime.current.control.worker._routine = None
+
+
+@needs_simulator
+@pytest.mark.parametrize(("check", "is_fenced"), [("auto", False), (False, False), (True, True)])
+def test_a_step_waits_for_the_gpu_and_the_store_only_on_request(check, is_fenced):
     def train(fabric):
-        gpu, total = Gpu(), torch.ones(1)
-        gpu.all_reduce(total)
-        fabric.save(tmp_path / "last.ckpt", {"total": total})
+        _, step = stepper(fabric)
+        torch.cuda.synchronize()
+        reads, waits = count_store_reads(), host_waits()
+        torch.cuda._sleep(int(2e9))
+        behind_sleep = torch.cuda.current_stream().record_event()
+        step()
+        return behind_sleep.query(), len(reads), host_waits() - waits
+
+    assert launch(train, check=check) == [(is_fenced, int(is_fenced), 0)] * 2
+
+
+class Counting(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.waits = torch.nn.Linear(2, 1), []
+
+    def training_step(self, batch):
+        self.waits.append(host_waits())
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@needs_simulator
+def test_a_trainers_step_has_one_synchronisation_fewer_than_stock():
+    def waits_in_a_step(make_trainer):
+        reads = count_store_reads()
+        make_trainer().fit(model := Counting(), DataLoader(torch.ones(20, 2)))
+        return model.waits[-1] - model.waits[-2], len(reads)
+
+    def stock():
+        return L.Trainer(**placement(L.Trainer, 2), max_epochs=1, **QUIET)
+
+    (plain, _), (ours, reads) = (
+        in_processes(lambda _, make=make: waits_in_a_step(make), 2)[0] for make in (stock, gpu_trainer)
+    )
+    assert (ours < plain, reads) == (True, 0), (ours, plain)
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_with_check_on_no_optimizer_gets_unreduced_gradients_and_the_model_can_be_saved(is_seen, tmp_path):
+    def train(fabric):
+        net, step = stepper(fabric, is_seen)
         if fabric.global_rank:
-            time.sleep(0.3)
+            time.sleep(1)
             return fabric.collective.abort()
-        gpu.all_reduce(total.fill_(5))
+        error, _ = error_of(step)
+        error_of(lambda: fabric.save(tmp_path / "last.ckpt", {"model": net}))
+        return type(error)
+
+    assert launch(train, check=True)[0] is AbortedError
+    assert torch.load(tmp_path / "last.ckpt", map_location="cpu")["model"]["weight"] == -3
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+@pytest.mark.parametrize("way", ["fabric.save", "torch.save"])
+@pytest.mark.parametrize("is_told", [True, False])
+def test_unreduced_gradients_reach_no_checkpoint(is_seen, way, is_told, tmp_path):
+    path = tmp_path / "last.ckpt"
+
+    def train(fabric):
+        net, step = stepper(fabric, is_seen)
+
+        def save():
+            if way == "fabric.save":
+                fabric.save(path, net.state_dict())
+            elif fabric.is_global_zero:
+                torch.save(net.state_dict(), path)
+
+        save()
+        fabric.collective.barrier()
+        if fabric.global_rank:
+            time.sleep(1)
+            return fabric.collective.abort()
+        step()
         if is_told:
             stay_away(fabric.collective)
-        return type(error_of(lambda: fabric.save(tmp_path / "last.ckpt", {"total": total}))[0])
+        return type(error_of(save)[0])
 
-    assert in_processes(lambda _: new_fabric().launch(train), 2)[0] is AbortedError
-    assert torch.load(tmp_path / "last.ckpt")["total"] == 2
-
-
-@needs("lightning>=2.5.3", "`save_on_exception`")
-@pytest.mark.parametrize(("cut_off", "saved"), [("gradients", ["step=2.ckpt"]), ("weights", [])])
-def test_a_trainer_saves_on_an_exception_unless_the_weights_are_in_doubt(cut_off, saved, tmp_path, monkeypatch):
-    # As under NCCL, the gradients are to go through the backend.
-    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "TCP")
-
-    class Fails(Model):
-        def on_train_start(self):
-            self.gpu = Gpu()
-
-        def on_before_backward(self, loss):
-            if self.global_step == 2 and self.global_rank:
-                time.sleep(0.3)
-                raise KeyError("no such batch")
-            if self.global_step == 2 and cut_off == "weights":
-                self.gpu.all_reduce(self.layer.weight.data)
-                stay_away(self.trainer.collective)
-
-    def work(rank):
-        saver = ModelCheckpoint(tmp_path, filename="{step}", save_on_exception=True)
-        trainer = new_trainer(callbacks=[saver], enable_checkpointing=True)
-        model = Fails()
-        model.train_dataloader = lambda: torch.utils.data.DataLoader(torch.ones(16, 2), batch_size=2)
-        trainer.fit(model)
-
-    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError, KeyError]
-    assert os.listdir(tmp_path) == saved
+    assert launch(train)[0] is AbortedError
+    assert torch.load(path, map_location="cpu")["weight"] == -3
 
 
-def test_the_monitor_acts_on_the_watchdogs_timeout():
+def end_the_peers_call_by_abort(fabric, total, abort):
+    """Rank 1's call is queued behind a busy stream. Its abort then ends rank 0's, with wrong data."""
+    dist.all_reduce(total.clone())
+    fabric.collective.barrier()
+    if fabric.global_rank:
+        torch.cuda._sleep(int(1e9))
+    dist.all_reduce(total)
+    if fabric.global_rank:
+        time.sleep(0.3)
+        abort()
+
+
+@needs_simulator
+@pytest.mark.parametrize("fault", ["abort", "lose the store"])
+def test_a_peers_abort_is_known_before_it_ends_a_call(fault, tmp_path):
     def train(fabric):
-        gpu = Gpu()
-        if fabric.global_rank != 1:
-            gpu.all_reduce(torch.ones(1))
-            time.sleep(0.5)
-            gpu.error = "TIMEOUT"
+        def lose_store():
+            fabric.collective._runtime.current.control.lose_store("connection reset")
+            time.sleep(3)
+
+        stop_heartbeats(fabric)
+        total = torch.ones(2, device=fabric.device)
+        end_the_peers_call_by_abort(fabric, total, fabric.collective.abort if fault == "abort" else lose_store)
+        error, _ = error_of(lambda: fabric.save(tmp_path / "last.ckpt", {"total": total}))
+        return isinstance(error, CollectiveError), error.ranks
+
+    assert launch(train)[0] == (True, (1,))
+    assert os.listdir(tmp_path) == []
+
+
+def test_an_asynchronous_call_is_in_doubt_until_it_is_waited_for_and_fenced(tmp_path):
+    def train(fabric):
+        dist.all_reduce(total := torch.ones(1, device=fabric.device))
+        if fabric.global_rank == 0:
+            work = dist.all_reduce(total, async_op=True)
+        torch.save(0, tmp_path / f"fence-{fabric.global_rank}")
+        fabric.collective.barrier()
+        if fabric.global_rank:
+            return fabric.collective.abort()
         stay_away(fabric.collective)
+        return type(error_of(lambda: fabric.save(tmp_path / "last.ckpt", {"total": total}))[0]), work is not None
 
-    for ending in endings_of_processes(lambda _: new_fabric(3, timeout=timedelta(hours=1)).launch(train), 3):
-        assert (type(ending.error), ending.error.ranks) == (CollectiveTimeoutError, (1,))
+    assert launch(train)[0] == (AbortedError, True)
+    assert not (tmp_path / "last.ckpt").exists()
 
 
-def test_the_watchdogs_variables_are_put_back(monkeypatch):
-    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    before = dict(os.environ)
-    with nccl_watchdog_disabled():
-        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
-    assert os.environ == before
-    monkeypatch.undo()
+def test_a_save_that_is_cut_off_while_it_gathers_writes_nothing(tmp_path):
+    def train(fabric):
+        model = fabric.setup_module(torch.nn.Linear(4, 4))
+        fabric.backward(model(torch.ones(4, device=fabric.device)).sum())
+        if fabric.global_rank:
+            model._forward_module.state_dict = lambda *args, **kwargs: (time.sleep(1), fabric.collective.abort(), 1 / 0)
+        fabric.save(tmp_path / "last.ckpt", {"model": model})
+
+    endings = endings_of_processes(lambda _: gpu_fabric(2, FSDPStrategy(state_dict_type="full")).launch(train), 2)
+    assert (type(endings[0].error), os.listdir(tmp_path)) == (AbortedError, [])
+
+
+def test_a_program_that_knows_of_the_failure_may_write_its_own_files(tmp_path):
+    def train(fabric):
+        _, step = stepper(fabric)
+        fabric.collective.abort() if fabric.global_rank else stay_away(fabric.collective)
+        error_of(step)
+        torch.save("notes", tmp_path / str(fabric.global_rank))
+
+    launch(train)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+
+
+@pytest.mark.parametrize("call", ["mean", "weighted mean", "any", "collect"])
+def test_a_by_value_call_returns_no_unreduced_python_number(call, either_link):
+    def train(fabric):
+        collective, x = fabric.collective, torch.ones((), device=fabric.device)
+        collective.sum(x).item()
+        if fabric.global_rank:
+            time.sleep(1)
+            os.kill(os.getpid(), 9)
+        calls = {
+            "mean": lambda: collective.mean({"loss": x, "accuracy": 0.5}),
+            "weighted mean": lambda: collective.mean(0.5, weight=collective.sum(x)),
+            "any": lambda: collective["alone"].any(collective.sum(x) == 1),
+            "collect": lambda: collective["alone"].collect(collective.sum(x)),
+        }
+        return type(error_of(calls[call])[0])
+
+    endings = endings_of_processes(lambda _: gpu_fabric(groups={"alone": [0]}).launch(train), 2)
+    assert endings[0].value is PeerFailedError, endings[0].trace

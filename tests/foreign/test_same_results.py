@@ -24,7 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 from fabric_pg import TorchCollective
-from fabric_pg._c10d.backends import backends_of, count_calls
+from fabric_pg._c10d.backends import backends_of
 from fabric_pg._c10d.invocation import shows_reductions
 
 pytestmark = pytest.mark.usefixtures("either_transport")
@@ -381,11 +381,11 @@ def test_the_calls_of_one_host_leave_gloo_out(either_transport):
         (fabric := L.Fabric(accelerator="cpu", devices=2, plugins=[TorchCollective()])).launch()
         gloo = backends_of(dist.group.WORLD)[0]
         fabric.all_gather(torch.ones(100_000)), fabric.broadcast("text"), dist.barrier()
-        before = count_calls(gloo)
+        before = gloo._get_sequence_number_for_group()
         dist.all_reduce(torch.ones(2))
         dist.all_reduce(torch.ones(2).to_sparse())
         (lane,) = fabric.collective._runtime.current.traffic.lanes()
-        return before, count_calls(gloo), lane.transport.name
+        return before, gloo._get_sequence_number_for_group(), lane.transport.name
 
     assert in_processes(work, 2) == [(0, 1 if shows_reductions() else 2, either_transport)] * 2
 

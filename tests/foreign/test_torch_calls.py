@@ -32,7 +32,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from waits import WAITS, backward, rank_zero_first
 
 from fabric_pg import AbortedError, CollectiveTimeoutError, MismatchError, PeerFailedError
-from fabric_pg._c10d.backends import backends_of, count_calls
+from fabric_pg._c10d.backends import backends_of
 from fabric_pg._c10d.invocation import shows_reductions
 
 pytestmark = pytest.mark.usefixtures("either_transport")
@@ -297,9 +297,9 @@ def test_ddp_leaves_gloo_out_where_it_can(hook, either_transport):
             model._forward_module._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
         if hook == "python":
             model._forward_module.register_comm_hook(None, fp16_compress_hook)
-        loss, before = model(torch.tensor([2.0 * fabric.global_rank])), count_calls(gloo)
+        loss, before = model(torch.tensor([2.0 * fabric.global_rank])), gloo._get_sequence_number_for_group()
         fabric.backward(loss)
-        return model.weight.grad.item(), count_calls(gloo) - before
+        return model.weight.grad.item(), gloo._get_sequence_number_for_group() - before
 
     is_on_gloo = (bool(hook) and either_transport == "tcp") or not shows_reductions()
     assert in_processes(lambda _: new_fabric().launch(train), 2) == [(1, is_on_gloo)] * 2

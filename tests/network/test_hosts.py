@@ -15,7 +15,8 @@ from harness import FOREVER, ROOT, error_of, fake, has, in_processes, logged, ne
 from hosts import PORT, address_of
 
 from fabric_pg import GlooCollective, MismatchError, PeerFailedError, TorchCollective
-from fabric_pg._c10d.backends import backend_name, backends_of, has_nccl, new_nccl_backend
+from fabric_pg._c10d.backends import backend_name, backends_of, has_nccl
+from fabric_pg._c10d.nccl import new_nccl_backend
 from fabric_pg.testing._ranks import unwrap
 
 # Far below the minute after which a connection is given up.

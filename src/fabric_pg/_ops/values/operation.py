@@ -53,6 +53,16 @@ class Operation:
         self.number = self.number or call.number
         return result
 
+    def confirm_read(self, value: Any) -> None:
+        """Once the host has read it for a Python result. An aborted NCCL call may have written it.
+
+        A rank that has aborted takes part in no exchange. So only one outside the group can have done that unseen.
+        """
+        control = self.comm.control
+        if isinstance(value, Tensor) and value.is_cuda and self.comm.members.size < control.size:
+            with control.failure.delivering():
+                control.raise_if_failed_anywhere()
+
     def for_backward(self) -> "Operation":
         """The number keeps two backward passes that look alike from being taken for each other."""
         return Operation(self.comm, self.timeout, f"{self.op}.backward", (f"of call {self.number}",), self.source)

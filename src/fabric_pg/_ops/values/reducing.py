@@ -42,6 +42,8 @@ def reduce(operation: Operation, x: Any, weight: Any = None, grad: Convention = 
         if weight is not None and (scale := _better_scale(reduced)) is not None:
             weight = (weight.double() if isinstance(weight, Tensor) else weight) / scale
             reduced = reduce_all(operation, operation.op, leaves.tensors, leaves.numbers, weight)
+    if leaves.numbers:
+        operation.confirm_read(weight)
     complete()
     tensors = reduced.tensors
     if leaves.has_gradients:
@@ -55,8 +57,9 @@ def vote(operation: Operation, flag: Any) -> bool:
         raise TypeError(f"`flag` must be one truth value, not {_describe(flag)}. Reduce it on this rank first.")
     if isinstance(flag, Tensor) and is_bare(flag):
         require_storage("flag", flag)
-    is_any, flag = operation.op == "any", bool(flag)
-    return operation.run(in_place.vote, operation.op, flag == is_any) == is_any
+    is_any, is_set = operation.op == "any", bool(flag)
+    operation.confirm_read(flag)
+    return operation.run(in_place.vote, operation.op, is_set == is_any) == is_any
 
 
 class _Leaves:
