@@ -57,6 +57,9 @@ def stop_heartbeats(fabric):
 def test_a_step_waits_for_the_gpu_and_the_store_only_on_request(check, is_fenced):
     def train(fabric):
         _, step = stepper(fabric)
+        # DDP times its first ten steps, and waits for the GPU to do so.
+        for _ in range(10):
+            step()
         torch.cuda.synchronize()
         reads, waits = count_store_reads(), host_waits()
         torch.cuda._sleep(int(2e9))
@@ -84,7 +87,7 @@ class Counting(L.LightningModule):
 def test_a_trainers_step_has_one_synchronisation_fewer_than_stock():
     def waits_in_a_step(make_trainer):
         reads = count_store_reads()
-        make_trainer().fit(model := Counting(), DataLoader(torch.ones(20, 2)))
+        make_trainer().fit(model := Counting(), DataLoader(torch.ones(30, 2)))
         return model.waits[-1] - model.waits[-2], len(reads)
 
     def stock():

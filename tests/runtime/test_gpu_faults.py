@@ -6,17 +6,18 @@ import signal
 import time
 from datetime import timedelta
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import contexts, device_of, fail_nccl, gpu_fabric, gpu_trainer, needs_simulator
+from gpus import contexts, fail_nccl, gpu_fabric, gpu_trainer, needs_simulator, placement
 from harness import die, endings_of_processes, error_of, freeze, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
 from models import Model
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from fabric_pg import AbortedError, CollectiveTimeoutError, PeerFailedError, restartable
+from fabric_pg import AbortedError, CollectiveTimeoutError, PeerFailedError, TorchCollective, restartable
 from fabric_pg._c10d.cuda import loaded_function
 from fabric_pg._process.clock import Deadline
 
@@ -168,21 +169,20 @@ def test_a_kill_while_lightnings_default_group_connects():
 @pytest.mark.parametrize(("victims", "size"), [((0,), 2), ((1, 2), 1)], ids=["rank 0", "again while connecting"])
 def test_recovery_keeps_each_rank_on_its_gpu(victims, size, either_link):
     def work(first_rank):
-        # `nccl2` would take the GPU from it.
-        local_rank = os.environ["LOCAL_RANK"]
-
         def train(fabric):
             if fabric.collective.status().generation == 0:
-                del os.environ["LOCAL_RANK"]
                 if first_rank in victims[1:]:
                     die_before_next_default_group()
                 train_until(fabric, die, victims[0])
-            os.environ["LOCAL_RANK"] = local_rank
             train_until(fabric, lambda: None, steps=5)
             return fabric.collective["dp"].sum(ones()).item(), fabric.all_reduce(ones(), reduce_op="sum").item()
 
-        totals = gpu_fabric(3, mesh={"dp": -1}).launch(restartable(train))
-        return totals, contexts() == {device_of(first_rank).index}
+        arguments = placement(L.Fabric, 3)
+        if torch.cuda.device_count() > 3:
+            # Not the GPUs that `nccl2` would guess from the ranks.
+            arguments["devices"] = [3, 0, 1]
+        fabric = L.Fabric(**arguments, plugins=[TorchCollective(mesh={"dp": -1})])
+        return fabric.launch(restartable(train)), contexts() == {fabric.device.index}
 
     survivors = [ending for rank, ending in enumerate(endings_of_processes(work, 3)) if rank not in victims]
     assert [ending.value for ending in survivors] == [((size, size), True)] * size, survivors[0].trace
