@@ -77,7 +77,7 @@ def _judge_names() -> Verdict | None:
     installed, tested = " and ".join(map(_installed, libraries)), " and ".join(map(_tested, libraries))
     return Verdict(
         can_run=False,
-        what="\n  ".join([f"fabric_pg cannot attach to {installed}. These private names are missing:", *missing]),
+        what="\n    ".join([f"fabric_pg cannot attach to {installed}. These private names are missing:", *missing]),
         cure=f"Upgrade fabric-pg, or install an official release of {tested}, which it has been tested with.",
     )
 
@@ -88,7 +88,8 @@ def _untested() -> list[str]:
 
 
 def _installed(name: str) -> str:
-    return f"{name} {platform.python_version() if name == 'python' else sys.modules[name].__version__}"
+    version = platform.python_version() if name == "python" else getattr(sys.modules.get(name), "__version__", "")
+    return f"{name} {version}"
 
 
 def _tested(name: str) -> str:
