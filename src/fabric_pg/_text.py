@@ -1,7 +1,7 @@
 """Helpers for messages. They keep short what grows with the user's data or with the job."""
 
 import hashlib
-import os
+import itertools
 from collections.abc import Iterable, Sequence
 
 # Of one call, value or list in a message.
@@ -20,7 +20,8 @@ def clip_alike(texts: Sequence[str]) -> list[str]:
     """For texts that are shown side by side. It keeps the place where they begin to differ."""
     if max(map(len, texts)) <= _LONGEST_QUOTE:
         return list(texts)
-    start = os.path.commonprefix(list(texts))  # noqa: RUF071
+    alike = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    start = "".join(column[0] for column in alike)
     return [clip(start, _LONGEST_QUOTE // 4) + clip(text[len(start) :]) for text in texts]
 
 
