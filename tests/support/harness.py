@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from lightning_utilities.core.imports import RequirementCache
 
 from fabric_pg._process.clock import Deadline
@@ -125,6 +126,8 @@ def endings_of_processes(fn, world_size, deadline=DEADLINE):
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(world_size))
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0")
         os.environ["OMP_NUM_THREADS"] = "1"
+        # torch rebuilds its thread pool at the first use after a fork, and aborts if autograd's threads race to do so.
+        torch.set_num_threads(1)
         try:
             ending = _ranks.Ending(fn(rank))
         except BaseException as error:
