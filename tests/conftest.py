@@ -19,6 +19,9 @@ os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 os.environ["RES_OPTIONS"] = "attempts:0"
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
 torch.set_num_threads(1)
+if torch.cuda.device_count():
+    # torch rebuilds a thread pool at its first use after a fork. Autograd's threads, one for each GPU, would race to.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 # A shell starts its background jobs with Ctrl+C ignored, which the ranks would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -64,6 +67,11 @@ def pytest_collection_finish():
     # Ranks are forked from this process. Their collections would otherwise copy and visit all of torch's objects.
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    # Triton prints pages about leaks if its objects are still frozen at exit.
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

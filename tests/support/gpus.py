@@ -9,7 +9,7 @@ import os
 import lightning as L
 import pytest
 import torch
-from harness import DEADLINE
+from harness import DEADLINE, endings_of_processes
 from lightning.fabric import accelerators as fabric_accelerators
 from lightning.pytorch import accelerators as trainer_accelerators
 from models import QUIET
@@ -73,11 +73,13 @@ def fail_nccl():
 def endings_on_gpus(fn, size, deadline=DEADLINE, **collective_arguments):
     """How each rank of `on_gpus` ends, for tests in which ranks raise or die."""
 
-    def on_own_gpu(collective):
-        torch.cuda.set_device(device_of(collective.rank))
-        return fn(collective)
+    def main(rank):
+        # First, since nccl2 makes its communicator on the current GPU as the group is made.
+        torch.cuda.set_device(device_of(rank))
+        with TorchCollective(**{"backend": "nccl", **collective_arguments}).setup() as collective:
+            return fn(collective)
 
-    return _ranks._run_processes(on_own_gpu, size, deadline, {"backend": "nccl", **collective_arguments}, "fork")
+    return endings_of_processes(main, size, deadline)
 
 
 def on_gpus(fn, size, deadline=DEADLINE, **collective_arguments):
