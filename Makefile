@@ -67,6 +67,7 @@ $(GPU_ENV)/installed: pyproject.toml constraints.txt $(C_MODULE)
 	$(GPU_ENV)/bin/python -m pip install --quiet uv
 	grep -v '^torch==' constraints.txt > $(GPU_ENV)/constraints.txt
 	echo 'torch==$(TORCH)' > $(GPU_ENV)/overrides.txt
-	$(GPU_ENV)/bin/uv pip install --quiet --python $(GPU_ENV)/bin/python --constraints $(GPU_ENV)/constraints.txt \
-		--overrides $(GPU_ENV)/overrides.txt --editable '.[dev]' 'cuda-toolkit[cccl,crt]'
+	$(GPU_ENV)/bin/uv pip install --quiet --compile-bytecode --python $(GPU_ENV)/bin/python \
+		--constraints $(GPU_ENV)/constraints.txt --overrides $(GPU_ENV)/overrides.txt \
+		--editable '.[dev]' 'cuda-toolkit[cccl,crt]'
 	touch $@
