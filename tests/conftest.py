@@ -13,13 +13,15 @@ from hosts import Cluster, why_no_cluster
 from hypothesis import HealthCheck, settings
 from running import running_fork_server
 
+HAS_GPUS = dist.is_nccl_available() and torch.cuda.device_count() > 0
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 # torch asks DNS for the name behind every store connection, and a lost answer costs 5 s. Ask nobody.
 os.environ["RES_OPTIONS"] = "attempts:0"
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
 torch.set_num_threads(1)
-if torch.cuda.device_count():
+if HAS_GPUS:
     # torch rebuilds a thread pool at its first use after a fork. Autograd's threads, one for each GPU, would race to.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 # A shell starts its background jobs with Ctrl+C ignored, which the ranks would inherit.
@@ -44,6 +46,10 @@ def pytest_configure(config):
         config.add_cleanup(server.close)
 
 
+def pytest_report_header():
+    return [] if HAS_GPUS else ["There is no GPU, so the NCCL tests are deselected. `make test-gpu` runs them."]
+
+
 def _is_a_further_case(item):
     if sample := item.get_closest_marker("sample"):
         return item.callspec.id not in sample.args
@@ -51,11 +57,16 @@ def _is_a_further_case(item):
     return is_on_tcp and not item.get_closest_marker("both_transports")
 
 
+def _has_its_gpus(item):
+    if item.get_closest_marker("simulator"):
+        return IS_SIMULATED
+    return HAS_GPUS or not item.get_closest_marker("nccl")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not IS_SIMULATED:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("simulator")])
-        items[:] = [item for item in items if not item.get_closest_marker("simulator")]
+    config.hook.pytest_deselected(items=[item for item in items if not _has_its_gpus(item)])
+    items[:] = filter(_has_its_gpus, items)
     for item in filter(_is_a_further_case, items):
         item.add_marker("slow")
     # A test that takes minutes must not begin last. Each worker starts with two, so they are spread out.
@@ -72,11 +83,6 @@ def pytest_collection_finish():
 def pytest_unconfigure():
     # Triton prints pages about leaks if its objects are still frozen at exit.
     gc.unfreeze()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("nccl") and not (dist.is_nccl_available() and torch.cuda.device_count()):
-        pytest.fail("This test needs a GPU. `make test-gpu` simulates some if there is none.", pytrace=False)
 
 
 @pytest.fixture
