@@ -18,10 +18,12 @@ nav:
   - groups.md
   - operations.md
   - failures.md
+  - gpus.md
   - recovery.md
   - networking.md
   - process.md
   - limits.md
+  - tested.md
   - performance.md
   - reference.md
   - design.md
