@@ -8,12 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import gpu_fabric, gpu_trainer, host_waits, needs_simulator, placement
-from harness import endings_of_processes, error_of, in_processes, stay_away
+from harness import endings_of_processes, error_of, fake, in_processes, stay_away
 from lightning.fabric.strategies import FSDPStrategy
 from models import QUIET
 from torch.utils.data import DataLoader
 
 from fabric_pg import AbortedError, CollectiveError, PeerFailedError
+from fabric_pg._c10d.nccl import abort_nccl
 from fabric_pg._control.store import ControlStore
 
 pytestmark = pytest.mark.nccl
@@ -84,7 +85,7 @@ class Counting(L.LightningModule):
 
 
 @needs_simulator
-def test_a_trainers_step_has_one_synchronisation_fewer_than_stock():
+def test_a_trainers_step_has_no_synchronisation_where_stock_has_some():
     def waits_in_a_step(make_trainer):
         reads = count_store_reads()
         make_trainer().fit(model := Counting(), DataLoader(torch.ones(30, 2)))
@@ -96,7 +97,8 @@ def test_a_trainers_step_has_one_synchronisation_fewer_than_stock():
     (plain, _), (ours, reads) = (
         in_processes(lambda _, make=make: waits_in_a_step(make), 2)[0] for make in (stock, gpu_trainer)
     )
-    assert (ours < plain, reads) == (True, 0), (ours, plain)
+    # The one request is the fence at the end of the fit.
+    assert (ours, plain > 0, reads) == (0, True, 1)
 
 
 @pytest.mark.parametrize("is_seen", [True, False])
@@ -210,6 +212,32 @@ def test_a_program_that_knows_of_the_failure_may_write_its_own_files(tmp_path):
 
     launch(train)
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+
+
+def test_an_error_handler_may_save_at_once_however_slow_the_abort_is_to_begin(tmp_path):
+    """`torch.save` waits for the GPU with the GIL."""
+
+    def train(fabric):
+        fake(abort_nccl, lambda backend: (time.sleep(0.3), abort_nccl(backend)))
+        net, step = stepper(fabric)
+        if fabric.global_rank:
+            time.sleep(1)
+            return fabric.collective.abort()
+        error_of(step)
+        return torch.save(net.state_dict(), tmp_path / "last.pt")
+
+    launch(train, check=True, heartbeat_timeout=5, teardown_timeout=3)
+    assert torch.load(tmp_path / "last.pt", map_location="cpu")["weight"] == -3
+
+
+@needs_simulator
+def test_a_launched_function_returns_no_unreduced_data():
+    def train(fabric):
+        stop_heartbeats(fabric)
+        end_the_peers_call_by_abort(fabric, total := torch.ones(2, device=fabric.device), fabric.collective.abort)
+        return total.tolist()
+
+    assert type(endings_of_processes(lambda _: gpu_fabric().launch(train), 2)[0].error) is AbortedError
 
 
 @pytest.mark.parametrize("call", ["mean", "weighted mean", "any", "collect"])

@@ -41,7 +41,7 @@ def test_calls_that_agree_leave_nothing_pending(check):
         dist.all_reduce(total := ones(1), async_op=True).wait()
         dist.all_to_all_single(ones(2 * rank), ones(1), [rank] * 2, [0, 1])
         dist.gather_object(rank, None if rank else [None] * 2)
-        fabric.collective._runtime.fence()
+        fabric.collective._runtime.fence.wait()
         torch.cuda.synchronize()
         fabric.collective._runtime.current.traffic.await_checks()
         return total.item(), fabric.collective.status().pending
@@ -77,7 +77,7 @@ def test_a_fence_waits_only_for_the_calls_that_the_program_has_waited_for():
             fabric.collective.barrier()
         work = dist.all_reduce(total, async_op=True)
         if not fabric.global_rank:
-            fabric.collective._runtime.fence()
+            fabric.collective._runtime.fence.wait()
             fabric.collective.barrier()
         work.wait()
         return total.item()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -55,7 +56,7 @@ def _install() -> None:
         (Patch.SPLIT_BACKEND, native_c10d.Backend, _connect_backend),
         (Patch.SPLIT_GROUP, ProcessGroup, _split_group),
         (Patch.SPLIT_SOURCE, distributed_c10d, _meet_to_split),
-        (Patch.BATCH_MESSAGES, dist, functools.partial(_connect_batch, set())),
+        (Patch.BATCH_MESSAGES, dist, functools.partial(_connect_batch, weakref.WeakSet())),
         (Patch.NCCL2_CONSTRUCTOR, getattr(native_c10d, "ProcessGroupNCCL2", None), _construct),
         (Patch.NCCL2_CONSTRUCTOR, getattr(native_c10d, "ProcessGroupNCCLLazy", None), _construct),
     ]
@@ -99,10 +100,12 @@ def _meet_to_split(connector: Connector, step: Callable[[], T], parent: ProcessG
     return source
 
 
-def _connect_batch(connected: set[str], connector: Connector, step: Callable[[], T], messages: Any = None) -> T:
+def _connect_batch(
+    connected: "weakref.WeakSet[ProcessGroup]", connector: Connector, step: Callable[[], T], messages: Any = None
+) -> T:
     """The door cannot move one message of a batch to another thread, since NCCL gathers a batch for each thread."""
     is_batch = isinstance(messages, list) and messages and isinstance(messages[0], dist.P2POp)
-    if not is_batch or not messages[0].tensor.is_cuda or messages[0].group.group_name in connected:
+    if not is_batch or not messages[0].tensor.is_cuda or messages[0].group in connected:
         return step()
-    connected.add(messages[0].group.group_name)
+    connected.add(messages[0].group)
     return connector.connect(step, messages[0].tensor.device)

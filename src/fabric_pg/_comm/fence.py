@@ -7,6 +7,7 @@ if the store knows of no failure after the call has ended.
 
 import contextlib
 import enum
+import functools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -26,31 +27,66 @@ class Phase(enum.Enum):
 
 
 class StepFence:
-    """Waits until the queued NCCL calls are known to be right."""
+    """Waits until the queued NCCL calls are known to be right, and after a failure tells what is not."""
 
-    def __init__(self, control: ControlPlane, await_checks: Callable[[], None], guards_steps: bool) -> None:
+    def __init__(self, control: ControlPlane, await_checks: Callable[[], None], always_guards_steps: bool) -> None:
         self._control = control
         self._await_checks = await_checks
         # Whether the weights must stay right through a failure. That stops the host in every step.
-        self.guards_steps = guards_steps
+        self.guards_steps = self._always_guards_steps = always_guards_steps
         # Known only while it guards the steps. It holds for all threads, since autograd has its own.
         self.phase = Phase.OTHER
         self._confirming_threads: list[int] = []
+        self._program_thread = threading.get_ident()
 
     def guard_steps(self, is_on: bool) -> None:
-        self.guards_steps = is_on
+        """For a run that begins."""
+        self.guards_steps = is_on or self._always_guards_steps
 
     def wait(self) -> None:
-        """Return once all that the current stream has been told to wait for is known to be right."""
+        """Return once all that the current stream has been told to wait for is known to be right, or raise."""
         control, unconfirmed = self._control, self._control.unconfirmed
-        control.raise_if_failed()
-        if unconfirmed.awaited_reach is Reach.NOTHING or is_capturing():
-            return
-        calls, end = unconfirmed.so_far(), StreamEvent()
-        self._await_checks()
-        await_transfer(control, end)
-        control.raise_if_failed_anywhere()
-        unconfirmed.confirm(calls)
+        with control.failure.delivering():
+            control.raise_if_failed()
+            if unconfirmed.awaited_reach is Reach.NOTHING or is_capturing():
+                return
+            calls, end = unconfirmed.so_far(), StreamEvent(control.gpu)
+            self._await_checks()
+            await_transfer(control, end)
+            control.raise_if_failed_anywhere()
+            unconfirmed.confirm(calls)
+
+    def wait_before_update(self) -> None:
+        """Before an optimizer changes the weights. Unless the steps are guarded, it only raises a known failure."""
+        if self.guards_steps or self._control.has_failed:
+            self.wait()
+            # Under manual optimization, this is within the Trainer's forward pass.
+            self.phase = Phase.OTHER
+
+    def wait_unless_told(self) -> None:
+        """Before results leave our sight. A program that has had the failure as an exception does what it likes."""
+        if threading.get_ident() == self._program_thread and self._control.is_own_process:
+            self.raise_if_untold() if self._control.has_failed else self.wait()
+
+    def raise_if_untold(self) -> None:
+        """If the program may have got wrong data from an aborted call, and has made no call since."""
+        if self.spoilt is not Reach.NOTHING and not self._control.failure.is_delivered:
+            self.wait()
+
+    @property
+    def spoilt(self) -> Reach:
+        """What the job's failure may have left with wrong data."""
+        return self._control.unconfirmed.reach if self._control.has_failed else Reach.NOTHING
+
+    @property
+    def is_model_in_doubt(self) -> bool:
+        return self.spoilt >= Reach.BUFFERS
+
+    def note_model_lost(self) -> None:
+        self._control.unconfirmed.add(Reach.ANYTHING)
+
+    def note_buffers_restored(self) -> None:
+        self._control.unconfirmed.write_off(Reach.BUFFERS)
 
     @contextlib.contextmanager
     def in_phase(self, phase: Phase) -> Iterator[None]:
@@ -59,10 +95,6 @@ class StepFence:
             yield
         finally:
             self.phase = outer
-
-    def begin_update(self) -> None:
-        """Under manual optimization, an optimizer steps within the Trainer's forward pass."""
-        self.phase = Phase.OTHER
 
     @property
     def confirms_each_call(self) -> bool:
@@ -76,3 +108,9 @@ class StepFence:
             yield
         finally:
             self._confirming_threads.remove(threading.get_ident())
+
+
+@functools.cache
+def idle_fence() -> StepFence:
+    """That of a job with one rank, which never fails."""
+    return StepFence(ControlPlane(0, 1, None, None, lambda cause: None), lambda: None, always_guards_steps=False)

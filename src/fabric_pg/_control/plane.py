@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar, cast
 
@@ -18,13 +19,13 @@ from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import LONGEST_TEXT, RankReport
-from fabric_pg._errors import GroupClosedError
-from fabric_pg._process import deadman
+from fabric_pg._errors import CollectiveError, GroupClosedError
+from fabric_pg._process import clock, deadman
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.limits import require_resources
 from fabric_pg._process.logs import log, logging_errors
 from fabric_pg._process.processes import ProcessId, ProcessTable
-from fabric_pg._process.threads import Outcome, Task
+from fabric_pg._process.threads import Outcome, Task, is_our_thread
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ _TICK = 0.15
 _RANKS_AT_FULL_RATE = 384
 # What the control plane needs to start.
 _OWN_SOCKETS, _OWN_THREADS = 4, 3
+_LONGEST_ABORT = 10.0
 
 
 class ControlPlane:
@@ -65,6 +67,7 @@ class ControlPlane:
         self.has_lost_store = False
         # That of this rank's NCCL calls, from the first on.
         self.gpu: torch.device | None = None
+        self._gpu_is_free = threading.Event()
         self._store_prefix = ""
         # Whether some rank had closed the job in good order before it failed.
         self.had_departures = False
@@ -86,6 +89,10 @@ class ControlPlane:
         self.gpu = device
         deadman.use_device(device.index)
 
+    def note_gpu_free(self) -> None:
+        """NCCL's aborts have ended, or are under way in native code."""
+        self._gpu_is_free.set()
+
     def locate_launcher(self, ranks: Sequence[int]) -> None:
         """Note the ranks on the main host. They are lost too if a launcher's store there is."""
         self._ranks_beside_launcher = () if self.rank in ranks else tuple(ranks)
@@ -104,7 +111,7 @@ class ControlPlane:
 
     def raise_if_failed(self) -> None:
         if self.failure.cause is not None:
-            raise self.failure.cause.error()
+            raise self._error_of(self.failure.cause)
 
     def request(self, request: Callable[[ControlStore], T], deadline: Deadline | None = None) -> T:
         """Make a store request and wait for it. Raises the job's failure, or `TimeoutError` at the deadline."""
@@ -147,7 +154,7 @@ class ControlPlane:
         return self.failure.cause or cause
 
     def fail_and_raise(self, cause: Cause) -> NoReturn:
-        raise self.fail(cause).error() from None
+        raise self._error_of(self.fail(cause)) from None
 
     def fail_with(self, error: BaseException) -> None:
         """Tell the peers that this rank raised."""
@@ -180,7 +187,7 @@ class ControlPlane:
         """Ask the store, without waiting for the next tick. Every rank publishes its cause before it aborts."""
         if self.worker is not None and (cause := self.request(ControlStore.failure)) is not None:
             self._accept(cause)
-            raise (self.failure.cause or cause).error()
+            raise self._error_of(self.failure.cause or cause)
 
     def lose_store(self, detail: str) -> None:
         self.has_lost_store = True
@@ -238,6 +245,12 @@ class ControlPlane:
             socket.create_connection((client.host, client.port)).close()
         cause = Cause(Reason.STORE_LOST, (self.rank,), {"rank": self.rank, "detail": "its connection broke"})
         ControlStore(store, self._store_prefix, self.rank).publish(cause.with_processes(self.processes))
+
+    def _error_of(self, cause: Cause) -> CollectiveError:
+        """A program that handles it may wait for its GPU with the GIL, as `torch.save` does. No abort starts then."""
+        if self.gpu is not None and self.has_failed and self.is_own_process and not is_our_thread():
+            clock.wait_for(self._gpu_is_free, _LONGEST_ABORT)
+        return cause.error()
 
     def _raise_if_over(self) -> None:
         self.raise_if_failed()

@@ -36,17 +36,19 @@ def save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> Any:
     runtime.raise_if_left_out()
     if is_refused_quietly(hook):
         return None
-    if runtime.failure is None or runtime.is_model_in_doubt:
-        runtime.fence()
+    if runtime.failure is None or runtime.fence.is_model_in_doubt:
+        runtime.fence.wait()
     # A sharded model is gathered on the way.
-    with runtime.confirming_calls():
+    with runtime.fence.confirming_calls():
         return hook.original(*args, **kwargs)
 
 
 def is_refused_quietly(hook: Hook) -> bool:
     """Raising would cut the Trainer's `on_exception` hooks short."""
     runtime = hook.runtime
-    if not (runtime.is_model_in_doubt and getattr(hook.owner, "interrupted", False) and sys.exc_info()[1] is not None):
+    if not (
+        runtime.fence.is_model_in_doubt and getattr(hook.owner, "interrupted", False) and sys.exc_info()[1] is not None
+    ):
         return False
     if runtime.rank == 0:
         log.warning(
@@ -58,7 +60,7 @@ def is_refused_quietly(hook: Hook) -> bool:
 
 def remove_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> None:
     """`ModelCheckpoint` removes the older file once it believes that it has written a new one."""
-    if not hook.runtime.is_model_in_doubt:
+    if not hook.runtime.fence.is_model_in_doubt:
         hook.original(*args, **kwargs)
 
 
@@ -70,7 +72,7 @@ def guard_torch_save() -> None:
     @functools.wraps(original)
     def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(target, io.BytesIO):
-            runs.latest_runtime().fence_own_file()
+            runs.latest_runtime().fence.wait_unless_told()
         return original(target, *args, **kwargs)
 
     Patch.OPEN_FILE.install(torch.serialization, open_writer)
@@ -84,11 +86,11 @@ def _run_closure(hook: Hook, closure: Callable[[], Any]) -> Any:
 
 @not_compiled
 def _before_update(hook: Hook) -> None:
-    hook.runtime.fence_update()
+    hook.runtime.fence.wait_before_update()
 
 
 @not_compiled
 def _after_update(hook: Hook) -> None:
     """A sharded optimizer makes calls of its own."""
-    if hook.runtime.guards_steps:
-        hook.runtime.fence()
+    if hook.runtime.fence.guards_steps:
+        hook.runtime.fence.wait()

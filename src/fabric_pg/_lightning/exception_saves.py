@@ -19,10 +19,10 @@ _savers: dict[Runtime, "_Saver"] = {}
 
 
 def begin_run(plugin: Plugin, trainer: Any) -> None:
-    """Once the job is open, and the model's own callbacks are there."""
+    """Once a job of several ranks is open, and the model's own callbacks are there."""
     is_needed = _saves_on_exception(trainer)
-    plugin._runtime.guard_steps(is_needed)
-    if is_needed and plugin._runtime.size > 1:
+    plugin._runtime.fence.guard_steps(is_needed)
+    if is_needed:
         _savers[plugin._runtime] = _Saver(plugin, trainer)
 
 
@@ -36,7 +36,7 @@ def end_run(runtime: Runtime, runs_hooks: bool) -> None:
     except Exception as error:
         # As after a device-side assert.
         log_once("prepare the model for the `on_exception` hooks", error)
-        runtime.note_spoilt()
+        runtime.fence.note_model_lost()
     finally:
         saver.drop_buffers()
 
@@ -79,17 +79,17 @@ class _Saver:
             return
         # Otherwise `callback_metrics` would sync the values of the epoch.
         Patch.LOOP_ITERATION.install(trainer, False)
-        if runtime.spoilt is Reach.BUFFERS:
+        if runtime.fence.spoilt is Reach.BUFFERS:
             with torch.no_grad():
                 for buffer, copy in self._buffers if trainer.training else ():
                     buffer.copy_(copy)
-            runtime.note_restored(Reach.BUFFERS)
+            runtime.fence.note_buffers_restored()
         if not is_sharded:
             return
         if runtime.begin_rescue(trainer.global_step):
             leave_pass(trainer.strategy.model)
         else:
-            runtime.note_spoilt()
+            runtime.fence.note_model_lost()
 
     def _is_sharded(self) -> bool:
         """Whether saving takes collectives."""
@@ -99,18 +99,18 @@ class _Saver:
         return isinstance(trainer.strategy, kinds) or is_zero
 
     def _training_step(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
-        if not self._runtime.guards_steps:
+        if not self._runtime.fence.guards_steps:
             return hook.original(*args, **kwargs)
-        self._runtime.fence()
+        self._runtime.fence.wait()
         if (module := self._trainer.lightning_module).device.type == "cuda":
             self._buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
-        with self._runtime.in_phase(Phase.FORWARD):
+        with self._runtime.fence.in_phase(Phase.FORWARD):
             return hook.original(*args, **kwargs)
 
     def _validation_step(self, hook: Hook, *args: Any, **kwargs: Any) -> Any:
-        if not self._runtime.guards_steps:
+        if not self._runtime.fence.guards_steps:
             return hook.original(*args, **kwargs)
-        with self._runtime.in_phase(Phase.FORWARD):
+        with self._runtime.fence.in_phase(Phase.FORWARD):
             return hook.original(*args, **kwargs)
 
 

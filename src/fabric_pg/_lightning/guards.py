@@ -44,7 +44,11 @@ def _run_guarded(guard: Guard, hook: Hook, args: tuple[Any, ...], kwargs: dict[s
     try:
         if guard.shortcut and shortcuts.is_stock(method) and (direct := runtime.direct_calls()):
             return runtime.guard(hook.__name__, functools.partial(guard.shortcut, direct, method, *args, **kwargs))
-        with runtime.confirming_calls() if guard.has_own_results and runtime.guards_steps else contextlib.nullcontext():
+        with (
+            runtime.fence.confirming_calls()
+            if guard.has_own_results and runtime.fence.guards_steps
+            else contextlib.nullcontext()
+        ):
             return runtime.guard(hook.__name__, functools.partial(method, *args, **kwargs))
     except CollectiveError:
         if handling is None or runtime.failure is None:
@@ -82,10 +86,10 @@ def backward(hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
 def _run_backward(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     runtime = hook.runtime
     with runtime.in_backward():
-        if not runtime.guards_steps:
+        if not runtime.fence.guards_steps:
             return _run_guarded(transfer, hook, args, kwargs)
-        with runtime.in_phase(Phase.BACKWARD):
+        with runtime.fence.in_phase(Phase.BACKWARD):
             result = _run_guarded(transfer, hook, args, kwargs)
     # Here, so that an optimizer that Lightning has never seen gets no unreduced gradients either.
-    runtime.fence()
+    runtime.fence.wait()
     return result

@@ -63,12 +63,8 @@ def setup_environment(hook: Hook) -> None:
         runtime.subscribe(strategy, after_recovery=renumber)
         shard_samplers(runtime, strategy)
         _describe_calls(runtime, hook.owner)
-        if is_fabric(hook.owner):
-            runtime.guard_steps(False)
-        else:
-            exception_saves.begin_run(hook.plugin, hook.owner)
-        if strategy.root_device.type == "cuda" and is_in_sequence:
-            guard_torch_save()
+    if runtime.size > 1:
+        _guard_results(hook, is_on_gpus=strategy.root_device.type == "cuda" and is_in_sequence)
 
 
 def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +73,7 @@ def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
     _count_run(hook.owner.strategy)
     try:
         result = hook.original(function, *args, **kwargs)
+        runtime.fence.wait_unless_told()
     except BaseException as error:
         runs.note_launch_raised(runtime)
         if not runs.leaves_ranks_in_step(runtime, error, is_worker(hook.owner)):
@@ -126,6 +123,7 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     try:
         with stopping_on_sigterm(hook.plugin, trainer):
             result = hook.original(*args, **kwargs)
+        runtime.fence.wait_unless_told()
     except BaseException as error:
         end_worker_on_sigterm(runtime, trainer, error)
         # The Tuner ends its trial runs with an exception.
@@ -137,6 +135,15 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise
     runs.finish_run(runtime)
     return result
+
+
+def _guard_results(hook: Hook, is_on_gpus: bool) -> None:
+    if is_fabric(hook.owner):
+        hook.runtime.fence.guard_steps(False)
+    else:
+        exception_saves.begin_run(hook.plugin, hook.owner)
+    if is_on_gpus:
+        guard_torch_save()
 
 
 def _describe_calls(runtime: Runtime, owner: Any) -> None:

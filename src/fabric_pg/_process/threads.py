@@ -104,6 +104,10 @@ class OtherThreads:
         return thread is not None and thread.is_alive()
 
 
+def is_our_thread() -> bool:
+    return threading.current_thread().name.startswith("fabric_pg-")
+
+
 def run_in_parallel(role: Role, functions: Iterable[Callable[[], None]], deadline: Deadline) -> list[BaseException]:
     """Run each function on its own thread. Returns what they raised, and a `TimeoutError` for each late one."""
     tasks = [Task(role, function, may_run_inline=True) for function in functions]

@@ -97,7 +97,7 @@ class Generation:
             self._abort,
             lambda report: self.traffic.describe_program(report),
         )
-        self.fence = StepFence(control, self._await_checks, guards_steps=settings.check is True)
+        self.fence = StepFence(control, self._await_checks, always_guards_steps=settings.check is True)
         self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence)
         self.stop_agreement = StopAgreement(control)
         self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)

@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore, ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from fabric_pg._c10d.abort import REAP_SECONDS, abort_group, abort_in_parallel
-from fabric_pg._c10d.backends import Backend, backend_name
+from fabric_pg._c10d.backends import Backend, backend_name, require_known_backend
 from fabric_pg._c10d.groups import ABORTED, keep_at_exit, keep_forever
 from fabric_pg._c10d.intercept import GlooInterceptor, GlooRequest, intercepting_gloo
 from fabric_pg._c10d.nccl import nccl_backends_of
@@ -34,6 +34,9 @@ from fabric_pg._runtime.group_factory import connect_interruptibly
 from fabric_pg._runtime.world import WorldSpec
 
 T = TypeVar("T")
+
+# One takes up to a tenth of this, unless a CUDA graph holds its communicator.
+_NCCL_ABORT_SECONDS = 1.0
 
 
 class ProcessGroups:
@@ -97,6 +100,8 @@ class ProcessGroups:
             self._create_default(control, network, prefix)
         self._note_borrowed()
         default = None if spec.default_group == "none" else dist.group.WORLD
+        if self._own_default is not None:
+            require_known_backend(self._own_default)
         self.device = None if default is None else default.bound_device_id
         return default if default is not None and backend_name(default) == spec.backend else None
 
@@ -127,36 +132,39 @@ class ProcessGroups:
     ) -> None:
         """Abort all groups and transports in parallel, within `seconds`."""
 
-        def await_publication() -> None:
-            if publication is not None:
-                publication.poll(seconds)
-
-        def disconnect(host: str, port: int) -> None:
-            await_publication()
-            disconnect_from(host, port)
+        store, groups = self._spec().store, self.in_scope()
+        on_gpu = [group for group in groups if backend_name(group) == "nccl"]
 
         def abort_one(group: ProcessGroup) -> None:
-            if backend_name(group) == "nccl":
-                await_publication()
             abort_group(group, with_gloo=not (network and network.is_lazy_group(group)))
+
+        def abort_nccl_groups() -> None:
+            try:
+                if on_gpu:
+                    control.await_publication(store, seconds / 2)
+                tasks = [Task("abort", functools.partial(abort_one, group), may_run_inline=True) for group in on_gpu]
+                if control.has_lost_store and store is not None and (client := tcp_client_of(store)):
+                    disconnect_from(client.host, client.port)
+                Deadline(_NCCL_ABORT_SECONDS).poll_until(lambda: all(task.poll(0) for task in tasks))
+            finally:
+                control.note_gpu_free()
+            for task in tasks:
+                if not task.poll(seconds):
+                    raise TimeoutError("NCCL's abort has not ended")
+                task.result()
 
         def abort_lazy(network: GlooNetwork) -> None:
             # By then the peers know too, and start no connection that would kill this process.
             clock.sleep(min(2 * control.tick, seconds / 2))
             network.abort_handles.close_sockets()
 
-        store, groups, publication = self._spec().store, self.in_scope(), None
-        if nccl_backends_of(groups):
-            publication = Task("abort", lambda: control.await_publication(store, seconds / 2), may_run_inline=True)
         self.former.update(groups)
         ABORTED.update(dict.fromkeys(self.former, cause.message))
         aborts: list[Callable[[], None]] = [comm.cpu.transport.abort for comm in self._comms() if comm.cpu]
         aborts += lanes
-        aborts += [functools.partial(abort_one, group) for group in groups]
+        aborts += [abort_nccl_groups, *(functools.partial(abort_one, group) for group in groups if group not in on_gpu)]
         if network is not None and network.is_lazy:
             aborts.append(functools.partial(abort_lazy, network))
-        if control.has_lost_store and store is not None and (client := tcp_client_of(store)):
-            aborts.append(functools.partial(disconnect, client.host, client.port))
         self.are_aborted = abort_in_parallel(aborts, Deadline(seconds))
 
     def note_release(self) -> None:

@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from fabric_pg._comm.fence import Phase
+from fabric_pg._comm.fence import StepFence, idle_fence
 from fabric_pg._control.stop_agreement import StopAgreement
 from fabric_pg._control.tracker import WORLD
-from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import GroupClosedError
@@ -153,9 +152,8 @@ class Runtime:
         try:
             if error is not None and is_failure(error) and (failure := self.current.fail_because_of(error)):
                 raise failure from error
-            if error is None and not close and self.spoilt is not Reach.NOTHING and not self.has_raised:
-                # The block may have got wrong data from an aborted NCCL call, and has made no call since.
-                self.fence()
+            if error is None and not close:
+                self.fence.raise_if_untold()
         finally:
             if close:
                 self.close(is_done=is_done)
@@ -312,56 +310,10 @@ class Runtime:
     def name_calls(self, names: Mapping[str, str], locate: Callable[[], Moment]) -> None:
         self._origins.learn(names, locate)
 
-    # Keeping the data of an aborted NCCL call out of what lasts.
-
     @property
-    def guards_steps(self) -> bool:
-        """Whether the weights must stay right through a failure, which takes a fence in every step."""
-        return self.size > 1 and self.current.fence.guards_steps
-
-    def guard_steps(self, is_on: bool) -> None:
-        """For a run that begins. With `check=True` they are always guarded."""
-        self.current.fence.guard_steps(is_on or self.settings.check is True)
-
-    def in_phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
-        return self.current.fence.in_phase(phase)
-
-    def confirming_calls(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.generation is None else self.generation.fence.confirming_calls()
-
-    def fence(self) -> None:
-        """Return once the queued NCCL calls are known to be right, or raise the job's failure."""
-        if self.size > 1 and self.is_open_or_failed:
-            with self.current.control.failure.delivering():
-                self.current.fence.wait()
-
-    def fence_update(self) -> None:
-        """Before an optimizer changes the weights. Unless the steps are guarded, it raises only a known failure."""
-        if self.guards_steps or self.failure is not None:
-            self.fence()
-            self.current.fence.begin_update()
-
-    def fence_own_file(self) -> None:
-        """A program that has been told of the failure writes what it likes."""
-        if not self.is_open or self.current.traffic.program.ident != threading.get_ident():
-            return
-        if self.failure is None or (self.is_model_in_doubt and not self.has_raised):
-            self.fence()
-
-    @property
-    def spoilt(self) -> Reach:
-        """What the job's failure may have left with wrong data."""
-        return Reach.NOTHING if self.failure is None else self.current.control.unconfirmed.reach
-
-    @property
-    def is_model_in_doubt(self) -> bool:
-        return self.spoilt >= Reach.BUFFERS
-
-    def note_spoilt(self) -> None:
-        self.current.control.unconfirmed.add(Reach.ANYTHING)
-
-    def note_restored(self, reach: Reach) -> None:
-        self.current.control.unconfirmed.write_off(reach)
+    def fence(self) -> StepFence:
+        """Without peers, or after an orderly end, one that nothing concerns."""
+        return self.current.fence if self.size > 1 and self.is_open_or_failed else idle_fence()
 
     def abandon_late_ranks(self) -> None:
         """Fail the job if some ranks are still in the run that an exception has ended here."""
@@ -370,7 +322,7 @@ class Runtime:
 
     def begin_rescue(self, step: int) -> bool:
         """After a failure, every rank calls this. If it returns True, torch's calls work until `end_rescue`."""
-        self._rescue = self.current.begin_rescue(None if self.is_model_in_doubt else step)
+        self._rescue = self.current.begin_rescue(None if self.fence.is_model_in_doubt else step)
         return self._rescue is not None
 
     def end_rescue(self) -> None:
