@@ -24,8 +24,14 @@ def release_of(library: str) -> tuple[int, ...]:
     return tuple(map(int, numbers[0].split("."))) if numbers else ()
 
 
-def _since(library: str, *release: int) -> Callable[[], bool]:
-    return lambda: release_of(library) >= release
+def _since_torch(*release: int) -> Callable[[], bool]:
+    """By the version that the build has recorded, since overwriting `torch.__version__` adds no names."""
+    return lambda: release_of("torch.version") >= release
+
+
+def _has_nccl2() -> bool:
+    """In its form of torch 2.16."""
+    return dist.is_nccl_available() and _since_torch(2, 16)()
 
 
 def _optional() -> bool:
@@ -58,6 +64,7 @@ NAMES = (
     Names("torch._C", "_current_autograd_node _current_graph_task_id _increment_version fork"),
     Names("torch._C", "_dynamo.eval_frame.set_eval_frame _functorch.is_functorch_wrapped_tensor"),
     Names("torch._C", "_dispatch_get_all_op_names _dispatch_keys _dispatch_keyset_full_after"),
+    Names("torch._C", "_ExcludeDispatchKeyGuard _dispatch_tls_local_exclude_set"),
     Names("torch._C", "_cuda_getCurrentRawStream", torch.backends.cuda.is_built),
     Names("torch._C.DispatchKey", "BackendSelect CPU CUDA SparseCPU SparseCUDA"),
     Names("torch._C.DispatchKeySet", "highestPriorityTypeId raw_repr"),
@@ -73,11 +80,16 @@ NAMES = (
     Names(_NATIVE, "_register_process_group _unregister_all_process_groups _unregister_process_group"),
     Names(_NATIVE, "AllreduceOptions _create_work_from_future Work._source_rank Work.boxed Work.unbox"),
     Names(f"{_NATIVE}.ProcessGroup", "_device_types _get_backend _register_backend _set_default_backend"),
-    Names(f"{_NATIVE}.ProcessGroup", "_set_group_desc _set_group_name unbox"),
+    Names(f"{_NATIVE}.ProcessGroup", "_end_coalescing _set_group_desc _set_group_name _start_coalescing unbox"),
     Names(f"{_NATIVE}.ProcessGroupGloo", "_get_sequence_number_for_group _set_default_timeout create_device options"),
     Names(f"{_NATIVE}.ProcessGroupGloo._Options", "_devices _threads _timeout"),
     Names(f"{_NATIVE}.ProcessGroupNCCL", "abort get_error", dist.is_nccl_available),
     Names(f"{_NATIVE}.ProcessGroupNCCL.Options", "_timeout global_ranks_in_group group_name", dist.is_nccl_available),
+    Names(_NATIVE, "ProcessGroupNCCL.Options.lazy_init ProcessGroupNCCL2.comm_ptr", _has_nccl2),
+    # FSDP 1.
+    Names("torch.distributed.fsdp", "FullyShardedDataParallel._handle"),
+    Names("torch.distributed.fsdp._common_utils", "HandleTrainingState.IDLE TrainingState.IDLE"),
+    Names("torch.distributed.fsdp._flat_param.FlatParamHandle", "_prefetched _training_state reshard"),
     # Lightning.
     *(
         Names(f"{package}.{module}", attributes)
@@ -102,20 +114,24 @@ _HOLDERS = {
     "<DDP strategy module>": [f"{_TRAINER}.strategies.ddp"],
     "<launcher's observer thread>": [f"{_FABRIC}.{_LAUNCHER}._ChildProcessObserver"],
     "<module that uses it>": [f"{_FABRIC}.fabric", f"{_TRAINER}.trainer.connectors.data_connector"],
+    "<nccl2 class>": [f"{_NATIVE}.ProcessGroupNCCL2", f"{_NATIVE}.ProcessGroupNCCLLazy"],
     "<result module>": [f"{_TRAINER}.trainer.connectors.logger_connector.result"],
     "<strategy class>": _STRATEGIES,
     "<torch's native module>": [_NATIVE],
     "<Trainer package>": [_TRAINER],
-    "ProcessGroupGloo": [f"{_NATIVE}.ProcessGroupGloo"],
+    **{name: [f"{_NATIVE}.{name}"] for name in ("Backend", "ProcessGroup", "ProcessGroupGloo")},
+    "distributed": ["torch.distributed"],
     "distributed_c10d": [_C10D],
     "fabric": [f"{_FABRIC}.Fabric"],
     "rank_zero": ["lightning_utilities.core.rank_zero"],
     "rank_zero_only": [f"{_FABRIC}.utilities.rank_zero.rank_zero_only"],
+    "serialization": ["torch.serialization"],
     "strategy": _STRATEGIES,
     "strategy.cluster_environment": [f"{_FABRIC}.plugins.environments.ClusterEnvironment"],
     "strategy.precision_plugin": [f"{_TRAINER}.plugins.Precision"],
     "trainer": [f"{_TRAINER}.Trainer"],
     "trainer._data_connector": [f"{_TRAINER}.trainer.connectors.data_connector._DataConnector"],
+    "trainer._logger_connector": [f"{_TRAINER}.trainer.connectors.logger_connector._LoggerConnector"],
     "trainer._signal_connector": [f"{_TRAINER}.trainer.connectors.signal_connector._SignalConnector"],
     "trainer.fit_loop": [f"{_TRAINER}.loops.fit_loop._FitLoop"],
     "trainer.fit_loop.epoch_loop": [f"{_TRAINER}.loops.training_epoch_loop._TrainingEpochLoop"],
@@ -125,10 +141,14 @@ _ONLY_IN = {
     **dict.fromkeys([Patch.FABRIC_CONNECTOR, Patch.ALL_REDUCE, Patch.SETUP_MODULE, Patch.BACKWARD], _FABRIC),
     **dict.fromkeys([Patch.TRAINER_CONNECTOR, Patch.REDUCE, Patch.SETUP_MODEL, Patch.PRECISION_BACKWARD], _TRAINER),
     **dict.fromkeys([Patch.ON_EXCEPTION, Patch.SETUP, Patch.DECISION, Patch.REMOVE_CHECKPOINT], _TRAINER),
+    **dict.fromkeys([Patch.TRAINING_STEP, Patch.VALIDATION_STEP], _TRAINER),
 }
 _NEEDED_IF: dict[Patch, Callable[[], bool]] = {
-    Patch.SIGTERM_BROADCAST: _since("lightning", 2, 5, 2),
+    Patch.SIGTERM_BROADCAST: lambda: release_of("lightning") >= (2, 5, 2),
     Patch.ADVANCE: lambda: release_of("lightning") < (2, 5, 2),
+    Patch.NCCL2_CONSTRUCTOR: _has_nccl2,
+    # An older torch may lack these, and with them that way to connect.
+    **dict.fromkeys([Patch.SPLIT_BACKEND, Patch.SPLIT_GROUP], _since_torch(2, 16)),
 }
 
 
