@@ -46,7 +46,7 @@ def test_nccl_equals_one_process(name, arguments):
         group = collective[name]
         return group.is_member and check_cases(group, cases, "cuda") + check_cases(group, cases[:20], "cpu")
 
-    counts = on_gpus(conform, 3, groups={"some": [2, 0]}, **arguments)
+    counts = on_gpus(conform, 3, deadline=200, groups={"some": [2, 0]}, **arguments)
     assert counts[0] == counts[2] == len(cases) + 20
 
 
