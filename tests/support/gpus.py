@@ -10,8 +10,8 @@ import lightning as L
 import pytest
 import torch
 from harness import DEADLINE, endings_of_processes
-from lightning.fabric import accelerators as fabric_accelerators
-from lightning.pytorch import accelerators as trainer_accelerators
+from lightning.fabric.accelerators import ACCELERATOR_REGISTRY
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from models import QUIET
 
 from fabric_pg import TorchCollective
@@ -87,27 +87,22 @@ def on_gpus(fn, size, deadline=DEADLINE, **collective_arguments):
     return _ranks.unwrap(endings_on_gpus(fn, size, deadline, **collective_arguments))
 
 
-class _SharingCards:
-    """Makes a CUDA accelerator take more ranks than there are GPUs."""
+def _let_ranks_share_cards(registry):
+    """In place of Lightning's "cuda", since FSDP takes no accelerator of another name. It lasts for the process."""
 
-    @staticmethod
-    def parse_devices(devices):
-        return devices
+    class SharingCards(type(registry.get("cuda"))):
+        @staticmethod
+        def parse_devices(devices):
+            return devices
 
-    @staticmethod
-    def get_parallel_devices(devices):
-        return [torch.device("cuda", rank % torch.cuda.device_count()) for rank in range(devices)]
+        @staticmethod
+        def get_parallel_devices(devices):
+            return [torch.device("cuda", rank % torch.cuda.device_count()) for rank in range(devices)]
 
-    def setup_device(self, device):
-        super().setup_device(device_of(int(os.environ["LOCAL_RANK"])))
+        def setup_device(self, device):
+            super().setup_device(device_of(int(os.environ["LOCAL_RANK"])))
 
-
-class _FabricSharingCards(_SharingCards, fabric_accelerators.CUDAAccelerator):
-    pass
-
-
-class _TrainerSharingCards(_SharingCards, trainer_accelerators.CUDAAccelerator):
-    pass
+    registry.register("cuda", SharingCards, override=True)
 
 
 def placement(kind, size, strategy="auto"):
@@ -117,9 +112,9 @@ def placement(kind, size, strategy="auto"):
     """
     if strategy == "auto":
         strategy = "ddp" if "LOCAL_RANK" in os.environ else "ddp_fork"
-    sharing = _FabricSharingCards if kind is L.Fabric else _TrainerSharingCards
-    accelerator = "cuda" if size <= torch.cuda.device_count() else sharing()
-    return {"accelerator": accelerator, "devices": size, "strategy": strategy}
+    if size > torch.cuda.device_count():
+        _let_ranks_share_cards(ACCELERATOR_REGISTRY if kind is L.Fabric else AcceleratorRegistry)
+    return {"accelerator": "cuda", "devices": size, "strategy": strategy}
 
 
 def gpu_fabric(size=2, strategy="auto", precision=None, **collective_arguments):
