@@ -12,7 +12,7 @@ GPUS ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),real,simu
 GPU_TESTS ?= tests
 GPU_PYTEST := -m pytest --numprocesses 3 --maxschedchunk 1 -m nccl $(GPU_TESTS)
 
-C_MODULE := setup.py $(wildcard src/fabric_pg/_transports/shm/*.[ch])
+C_MODULE := setup.py $(wildcard src/fabric_pg/_transports/shm/*.[ch] src/fabric_pg/_process/*.c)
 
 .PHONY: demo test test-all test-gpu sanitize lint docs
 

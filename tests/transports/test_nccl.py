@@ -92,11 +92,14 @@ def test_an_infinite_weight_on_the_gpu_gives_nan():
 def test_an_object_makes_no_cuda_context_on_its_receiver():
     # Not `on_gpus`, which makes a context on each rank.
     def share(rank):
+        device_of(rank)
         with TorchCollective(backend="nccl").setup() as collective:
+            # `nccl2` connects the default group at once.
+            own_before = contexts() & {device_of(rank).index}
             tensor = collective.share(torch.ones(1, device=device_of(rank)) if rank == 0 else None)
-            return tensor.device.type, torch.cuda.is_initialized(), contexts()
+            return tensor.device.type, torch.cuda.is_initialized(), contexts() - own_before
 
-    assert in_processes(share, 2) == [("cuda", True, {0}), ("cpu", False, set())]
+    assert in_processes(share, 2)[1] == ("cpu", False, set())
 
 
 @pytest.mark.parametrize(("victim", "is_killed"), [(1, False), (1, True), (0, True)])

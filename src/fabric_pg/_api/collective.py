@@ -20,7 +20,7 @@ from fabric_pg._api.operations import Operations
 from fabric_pg._api.registry import Registry
 from fabric_pg._api.status import Status, snapshot
 from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
-from fabric_pg._c10d.backends import has_nccl
+from fabric_pg._c10d.backends import NCCL_NAMES, has_nccl
 from fabric_pg._c10d.groups import ABORTED
 from fabric_pg._comm.atomicity import all_or_nothing
 from fabric_pg._comm.communicator import Communicator
@@ -311,7 +311,7 @@ class TorchCollective(Operations, Plugin):
         return group if isinstance(group, Operations) else None
 
     def _choose_backend(self, asked: str | None) -> str | None:
-        if isinstance(asked, str) and ":" in asked:
+        if isinstance(asked, str) and (":" in asked or asked.lower() in NCCL_NAMES):
             asked = "nccl" if "nccl" in asked.lower() else "gloo"
         own, backend = self._runtime.settings.backend, as_backend(asked)
         if own and backend and own != backend:

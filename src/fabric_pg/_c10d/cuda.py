@@ -57,7 +57,7 @@ def is_device_error(error: BaseException) -> bool:
 
 def as_on_this_thread(function: Callable[[], T], device: torch.device | None) -> Callable[[], T]:
     """For a new thread, which would start on GPU 0, on its default stream, and with autograd on."""
-    stream = None if device is None else torch.cuda.current_stream(device)
+    stream = torch.cuda.current_stream(device) if device is not None and torch.cuda.is_initialized() else None
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     excluded_keys = torch._C._dispatch_tls_local_exclude_set()
 

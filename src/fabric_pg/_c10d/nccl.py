@@ -56,7 +56,8 @@ def bind_to_device(group: ProcessGroup, device: torch.device | None = None) -> N
         return
     for backend in nccl_backends_of([group]):
         if getattr(backend.options, "lazy_init", False) and not _communicator_of(backend):
-            backend.bound_device_id = device or torch.device("cuda", torch.cuda.current_device())
+            device = device or torch.device("cuda", torch.cuda.current_device())
+            group.bound_device_id = backend.bound_device_id = device
 
 
 def batches_with_single_messages(group: ProcessGroup) -> bool:
