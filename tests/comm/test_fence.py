@@ -14,6 +14,8 @@ from models import QUIET
 from torch.utils.data import DataLoader
 
 from fabric_pg import AbortedError, CollectiveError, PeerFailedError
+from fabric_pg._c10d.backends import backend_for
+from fabric_pg._c10d.cuda import launches_with_the_gil
 from fabric_pg._c10d.nccl import abort_nccl
 from fabric_pg._control.store import ControlStore
 
@@ -145,13 +147,13 @@ def test_unreduced_gradients_reach_no_checkpoint(is_seen, way, is_told, tmp_path
     assert torch.load(path, map_location="cpu")["weight"] == -3
 
 
-def end_the_peers_call_by_abort(fabric, total, abort):
+def end_the_peers_call_by_abort(fabric, total, abort, all_reduce=dist.all_reduce):
     """Rank 1's call is queued behind a busy stream. Its abort then ends rank 0's, with wrong data."""
-    dist.all_reduce(total.clone())
+    all_reduce(total.clone())
     fabric.collective.barrier()
     if fabric.global_rank:
         torch.cuda._sleep(int(1e9))
-    dist.all_reduce(total)
+    all_reduce(total)
     if fabric.global_rank:
         time.sleep(0.3)
         abort()
@@ -173,6 +175,38 @@ def test_a_peers_abort_is_known_before_it_ends_a_call(fault, tmp_path):
 
     assert launch(train)[0] == (True, (1,))
     assert os.listdir(tmp_path) == []
+
+
+@needs_simulator
+def test_a_call_that_has_bypassed_the_door_reaches_no_checkpoint(tmp_path):
+    """As the replay of a CUDA graph does."""
+
+    def train(fabric):
+        dist.all_reduce(total := torch.ones(2, device=fabric.device))
+        fabric.save(tmp_path / "last.ckpt", {"total": total})
+        stop_heartbeats(fabric)
+        backend = backend_for(dist.group.WORLD, "cuda")
+        end_the_peers_call_by_abort(fabric, total, fabric.collective.abort, lambda x: backend.allreduce([x]).wait())
+        return type(error_of(lambda: fabric.save(tmp_path / "last.ckpt", {"total": total}))[0])
+
+    assert launch(train)[0] is AbortedError
+    assert torch.load(tmp_path / "last.ckpt", map_location="cpu")["total"].tolist() == [2, 2]
+
+
+def test_with_compiled_kernels_a_step_waits_for_its_peers_and_not_for_the_gpu():
+    def train(fabric):
+        _, step = stepper(fabric)
+        for _ in range(10):
+            step()
+        fake(launches_with_the_gil, lambda: True)
+        time.sleep(fabric.global_rank)
+        torch.cuda._sleep(int(4e9))
+        behind_sleep, began = torch.cuda.current_stream().record_event(), time.monotonic()
+        step()
+        return began, time.monotonic(), behind_sleep.query()
+
+    (_, first_ended, is_gpu_done), (second_began, _, _) = launch(train)
+    assert (first_ended > second_began, is_gpu_done) == (True, False)
 
 
 def test_an_asynchronous_call_is_in_doubt_until_it_is_waited_for_and_fenced(tmp_path):

@@ -94,3 +94,12 @@ def test_a_rank_outside_a_new_group_may_wait_for_longer_than_the_heartbeat_timeo
         return fabric.all_reduce(ones(1), reduce_op="sum").item()
 
     assert [ending.value for ending in launch(train, heartbeat_timeout=3)] == [2, 2]
+
+
+def test_a_gloo_group_of_some_ranks_needs_no_other_rank():
+    def train(fabric):
+        if fabric.global_rank < 2:
+            dist.barrier(dist.new_group([0, 1], backend="gloo", use_local_synchronization=True))
+        return fabric.all_reduce(ones(1), reduce_op="sum").item()
+
+    assert [ending.value for ending in launch(train, 3)] == [3] * 3

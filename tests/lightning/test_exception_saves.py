@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import gpu_trainer, placement
-from harness import die, endings_of_processes, in_processes, needs, needs_fsdp
+from harness import die, endings_of_processes, in_processes, needs, needs_fsdp, stay_away
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint, RichProgressBar
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from models import QUIET, new_trainer
@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
-from fabric_pg import PeerFailedError
+from fabric_pg import PeerFailedError, TorchCollective
 from fabric_pg._lightning.exception_saves import _saves_on_exception
 
 pytestmark = needs("lightning>=2.5.3", "`save_on_exception`")
@@ -36,6 +36,7 @@ class Net(L.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
+        self.register_buffer("average", torch.zeros(()))
         self.mean, self.fault, self.where = MeanMetric(dist_sync_on_step=True), fault, (hook, rank, STEPS)
 
     def configure_model(self):
@@ -54,10 +55,14 @@ class Net(L.LightningModule):
     def training_step(self, batch):
         self.strike("training_step")
         loss = self.net(batch).square().mean()
+        self.average = (self.average + loss.detach()) / 2
         self.strike("before the logs")
         self.log("loss", loss, sync_dist=True, on_epoch=True)
         self.mean(loss.detach())
         return loss
+
+    def on_before_optimizer_step(self, optimizer):
+        self.strike("on_before_optimizer_step")
 
     def on_train_epoch_end(self):
         self.strike("on_train_epoch_end")
@@ -94,7 +99,9 @@ def assert_is_undisturbed(path, strategy, hook, place):
     saved, stock = (torch.load(file, "cpu", weights_only=False) for file in (path, path.with_name("stock.ckpt")))
     assert saved["global_step"] == STEPS
     # As in stock, a forward pass that was not cut off has updated the running statistics.
-    names = [name for name in stock["state_dict"] if hook != "before the logs" or not name.startswith("net.1.")]
+    names = [
+        name for name in stock["state_dict"] if hook != "before the logs" or not name.startswith(("net.1.", "average"))
+    ]
     torch.testing.assert_close(*({name: state["state_dict"][name] for name in names} for state in (saved, stock)))
     torch.testing.assert_close(*(state["optimizer_states"][0]["state"] for state in (saved, stock)))
 
@@ -146,7 +153,27 @@ def test_weights_that_the_programs_own_call_may_have_spoilt_are_not_saved(tmp_pa
             return loss
 
     def work(rank):
-        gpu_trainer(**saving_in(tmp_path)).fit(Averaging(lambda: 1 / 0, hook="before the average"))
+        saver = ModelCheckpoint(tmp_path, "{step}", save_on_exception=True, save_last="link", every_n_train_steps=2)
+        gpu_trainer(callbacks=[saver], enable_checkpointing=True).fit(
+            Averaging(lambda: 1 / 0, hook="before the average")
+        )
+
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError, ZeroDivisionError]
+    assert (os.listdir(tmp_path).count("step=3.ckpt"), (tmp_path / "last.ckpt").resolve().name) == (0, "step=2.ckpt")
+
+
+@pytest.mark.nccl
+def test_shards_of_two_steps_are_not_saved_together(tmp_path):
+    class Slow(Net):
+        def on_before_optimizer_step(self, optimizer):
+            if (self.global_rank, self.global_step) == (0, STEPS):
+                # The failure comes between this rank's fence and its update.
+                stay_away(self.trainer.collective)
+            super().on_before_optimizer_step(optimizer)
+
+    def work(rank):
+        model, plugin = Slow(lambda: 1 / 0, hook="on_before_optimizer_step"), TorchCollective(teardown_timeout=4)
+        gpu_trainer(strategy=STRATEGIES["fsdp2"](), plugin=plugin, **saving_in(tmp_path)).fit(model)
 
     assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [PeerFailedError, ZeroDivisionError]
     assert os.listdir(tmp_path) == []

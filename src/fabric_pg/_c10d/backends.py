@@ -96,7 +96,7 @@ def new_process_group(store: Store, backend: Backend, name: str, description: st
     kind = ProcessGroup.BackendType.GLOO if is_gloo(backend) else ProcessGroup.BackendType.NCCL
     group._set_default_backend(kind)
     # A backend gets its group's, and `nccl2` would otherwise guess one from its rank.
-    group.bound_device_id = backend.bound_device_id
+    group.bound_device_id = None if is_gloo(backend) else backend.bound_device_id
     for device in (CPU, CUDA) if is_gloo(backend) else (CUDA,):
         group._register_backend(device, kind, backend)
     group._set_group_name(name)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -23,6 +24,12 @@ def loaded_function(name: str) -> Any:
 def is_capturing() -> bool:
     """Whether this thread's kernels go into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def launches_with_the_gil() -> bool:
+    """Whether `torch.compile` has made kernels. Its static launcher, unlike torch's operators, may keep the GIL."""
+    cache = sys.modules.get("torch._inductor.codecache")
+    return bool(getattr(getattr(cache, "PyCodeCache", None), "modules", None))
 
 
 @contextlib.contextmanager

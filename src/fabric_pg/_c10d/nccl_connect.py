@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from fabric_pg._c10d.backends import backend_name, distributed_c10d, is_nccl, native_c10d
+from fabric_pg._c10d.backends import backend_for, is_nccl, native_c10d
+from fabric_pg._c10d.tables import registered_groups
 from fabric_pg._patches.table import Patch
 
 T = TypeVar("T")
@@ -26,6 +26,9 @@ class Connector(Protocol):
 
     def connect(self, step: Callable[[], T], device: torch.device | None) -> T:
         """Run a step that blocks until the peers have come."""
+
+    def send_batch(self, step: Callable[[], T], group: ProcessGroup, device: torch.device) -> T:
+        """Run a step that blocks like that the first time for each group."""
 
 
 # Process-wide, like the classes. The latest comes first.
@@ -51,14 +54,14 @@ def intercepting_nccl(connector: Connector) -> Iterator[None]:
 
 
 def _install() -> None:
+    old, *rewritten = (getattr(native_c10d, f"ProcessGroupNCCL{suffix}", None) for suffix in ("", "2", "Lazy"))
     rows: list[tuple[Patch, Any, _Function]] = [
-        (Patch.EAGER_CONNECT, native_c10d.Backend, _connect_backend),
-        (Patch.SPLIT_BACKEND, native_c10d.Backend, _connect_backend),
+        (Patch.EAGER_CONNECT, native_c10d.Backend, _connect_eagerly),
+        (Patch.SPLIT_BACKEND, native_c10d.Backend, _split_backend),
         (Patch.SPLIT_GROUP, ProcessGroup, _split_group),
-        (Patch.SPLIT_SOURCE, distributed_c10d, _meet_to_split),
-        (Patch.BATCH_MESSAGES, dist, functools.partial(_connect_batch, weakref.WeakSet())),
-        (Patch.NCCL2_CONSTRUCTOR, getattr(native_c10d, "ProcessGroupNCCL2", None), _construct),
-        (Patch.NCCL2_CONSTRUCTOR, getattr(native_c10d, "ProcessGroupNCCLLazy", None), _construct),
+        (Patch.BATCH_MESSAGES, dist, _connect_batch),
+        *((Patch.SIT_OUT_SPLIT, kind, _sit_out_split) for kind in {old, *rewritten}),
+        *((Patch.NCCL2_CONSTRUCTOR, kind, _construct) for kind in rewritten),
     ]
     for patch, owner, replacement in rows:
         # An older torch lacks some, and with them that way to connect.
@@ -69,6 +72,8 @@ def _install() -> None:
 def _wrap(original: _Function, replacement: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kwargs)
         step = functools.partial(original, *args, **kwargs)
         # The program may have kept the wrapper.
         connectors = _connectors[:1]
@@ -82,30 +87,44 @@ def _construct(connector: Connector, step: Callable[[], T], *arguments: Any) -> 
     return connector.connect(step, devices[0]) if devices else step()
 
 
-def _connect_backend(connector: Connector, step: Callable[[], T], backend: Any, *_: Any) -> T:
-    return connector.connect(step, backend.bound_device_id) if is_nccl(backend) else step()
-
-
-def _split_group(connector: Connector, step: Callable[[], T], parent: ProcessGroup, *_: Any) -> T:
-    if backend_name(parent) != "nccl":
+def _connect_eagerly(connector: Connector, step: Callable[[], T], backend: Any, *_: Any) -> T:
+    if not is_nccl(backend):
         return step()
-    connector.meet(parent)
+    # The old backend splits only now.
+    if backend.name() == "nccl" and backend.options.split_from is not None:
+        _meet_at(connector, backend.options.split_from)
+    return connector.connect(step, backend.bound_device_id)
+
+
+def _split_backend(connector: Connector, step: Callable[[], T], parent: Any, *_: Any) -> T:
+    if not is_nccl(parent):
+        return step()
+    _meet_at(connector, parent)
     return connector.connect(step, parent.bound_device_id)
 
 
-def _meet_to_split(connector: Connector, step: Callable[[], T], parent: ProcessGroup, *_: Any) -> T:
-    """A split locks its parent against an abort, and a rank outside the new group waits in it with the GIL."""
-    if (source := step()) is not None and backend_name(parent) == "nccl":
-        connector.meet(parent)
-    return source
+def _sit_out_split(connector: Connector, step: Callable[[], T], parent: Any, *_: Any) -> T:
+    """It holds the GIL, so another thread would not help."""
+    _meet_at(connector, parent)
+    return step()
 
 
-def _connect_batch(
-    connected: "weakref.WeakSet[ProcessGroup]", connector: Connector, step: Callable[[], T], messages: Any = None
-) -> T:
+def _split_group(connector: Connector, step: Callable[[], T], parent: ProcessGroup, *_: Any) -> T:
+    backend = backend_for(parent, "cuda")
+    return step() if backend is None else _split_backend(connector, step, backend)
+
+
+def _meet_at(connector: Connector, parent: Any) -> None:
+    """A split locks its parent against an abort, so it begins only once all members have come."""
+    for group in registered_groups():
+        if backend_for(group, "cuda") is parent:
+            return connector.meet(group)
+    return None
+
+
+def _connect_batch(connector: Connector, step: Callable[[], T], messages: Any = None) -> T:
     """The door cannot move one message of a batch to another thread, since NCCL gathers a batch for each thread."""
     is_batch = isinstance(messages, list) and messages and isinstance(messages[0], dist.P2POp)
-    if not is_batch or not messages[0].tensor.is_cuda or messages[0].group in connected:
+    if not is_batch or not messages[0].tensor.is_cuda:
         return step()
-    connected.add(messages[0].group)
-    return connector.connect(step, messages[0].tensor.device)
+    return connector.send_batch(step, messages[0].group, messages[0].tensor.device)

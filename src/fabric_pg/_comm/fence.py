@@ -11,10 +11,11 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 
-from fabric_pg._c10d.cuda import is_capturing
+from fabric_pg._c10d.cuda import is_capturing, launches_with_the_gil
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import await_transfer
+from fabric_pg._errors import CollectiveError
 from fabric_pg._transports.nccl import StreamEvent
 
 
@@ -36,37 +37,44 @@ class StepFence:
         self.guards_steps = self._always_guards_steps = always_guards_steps
         # Known only while it guards the steps. It holds for all threads, since autograd has its own.
         self.phase = Phase.OTHER
+        self.is_updating = False
         self._confirming_threads: list[int] = []
         self._program_thread = threading.get_ident()
 
     def guard_steps(self, is_on: bool) -> None:
         """For a run that begins."""
-        self.guards_steps = is_on or self._always_guards_steps
+        self.guards_steps, self.is_updating = is_on or self._always_guards_steps, False
 
-    def wait(self) -> None:
-        """Return once all that the current stream has been told to wait for is known to be right, or raise."""
-        control, unconfirmed = self._control, self._control.unconfirmed
-        with control.failure.delivering():
-            control.raise_if_failed()
-            if unconfirmed.awaited_reach is Reach.NOTHING or is_capturing():
-                return
-            calls, end = unconfirmed.so_far(), StreamEvent(control.gpu)
-            self._await_checks()
-            await_transfer(control, end)
-            control.raise_if_failed_anywhere()
-            unconfirmed.confirm(calls)
+    def wait(self, is_thorough: bool = False) -> None:
+        """Return once all that the current stream has been told to wait for is known to be right, or raise.
 
-    def wait_before_update(self) -> None:
+        Unless it `is_thorough`, it trusts that no call has been made that the door has not seen.
+        """
+        with self._control.failure.delivering():
+            self._confirm(is_thorough)
+
+    def begin_update(self) -> None:
         """Before an optimizer changes the weights. Unless the steps are guarded, it only raises a known failure."""
         if self.guards_steps or self._control.has_failed:
             self.wait()
             # Under manual optimization, this is within the Trainer's forward pass.
-            self.phase = Phase.OTHER
+            self.phase, self.is_updating = Phase.OTHER, True
+        elif self._control.gpu is not None and launches_with_the_gil():
+            # Behind a call for which a peer is late, the GPU's queue would fill, and a launch would stop our heartbeat.
+            with self._control.failure.delivering():
+                self._await_checks()
 
-    def wait_unless_told(self) -> None:
+    def end_update(self) -> None:
+        """Confirms a sharded optimizer's own calls. It never raises, since the Trainer has yet to count the step."""
+        if self.is_updating:
+            self.is_updating = False
+            with contextlib.suppress(CollectiveError):
+                self._confirm(is_thorough=False)
+
+    def wait_unless_told(self, is_thorough: bool = True) -> None:
         """Before results leave our sight. A program that has had the failure as an exception does what it likes."""
         if threading.get_ident() == self._program_thread and self._control.is_own_process:
-            self.raise_if_untold() if self._control.has_failed else self.wait()
+            self.raise_if_untold() if self._control.has_failed else self.wait(is_thorough)
 
     def raise_if_untold(self) -> None:
         """If the program may have got wrong data from an aborted call, and has made no call since."""
@@ -81,6 +89,11 @@ class StepFence:
     @property
     def is_model_in_doubt(self) -> bool:
         return self.spoilt >= Reach.BUFFERS
+
+    @property
+    def reaches_buffers(self) -> bool:
+        """Whether the model has made calls whose abort would spoil its buffers."""
+        return self._control.unconfirmed.so_far()[Reach.BUFFERS] > 0
 
     def note_model_lost(self) -> None:
         self._control.unconfirmed.add(Reach.ANYTHING)
@@ -108,6 +121,18 @@ class StepFence:
             yield
         finally:
             self._confirming_threads.remove(threading.get_ident())
+
+    def _confirm(self, is_thorough: bool) -> None:
+        control, unconfirmed = self._control, self._control.unconfirmed
+        control.raise_if_failed()
+        is_needed = unconfirmed.awaited_reach is not Reach.NOTHING or (is_thorough and control.gpu is not None)
+        if not is_needed or is_capturing():
+            return
+        calls, end = unconfirmed.so_far(), StreamEvent(control.gpu)
+        self._await_checks()
+        await_transfer(control, end)
+        control.raise_if_failed_anywhere()
+        unconfirmed.confirm(calls)
 
 
 @functools.cache

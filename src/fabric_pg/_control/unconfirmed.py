@@ -23,6 +23,11 @@ class UnconfirmedCalls:
         self._confirmed = self._made.copy()
         # By the handle of an asynchronous call. No stream waits for it yet, so a fence does not cover it.
         self._unawaited: weakref.WeakKeyDictionary[object, Reach] = weakref.WeakKeyDictionary()
+        # Set once a CUDA graph holds a call. Its replays are not seen, so any number may have been made since.
+        self._has_graph = False
+
+    def note_graph(self) -> None:
+        self._has_graph = True
 
     def add(self, reach: Reach) -> None:
         self._made[reach] += 1
@@ -51,6 +56,8 @@ class UnconfirmedCalls:
     @property
     def awaited_reach(self) -> Reach:
         """Of the calls that a fence could confirm now."""
+        if self._has_graph:
+            return Reach.ANYTHING
         return max((reach for reach in Reach if self._made[reach] != self._confirmed[reach]), default=Reach.NOTHING)
 
     @property

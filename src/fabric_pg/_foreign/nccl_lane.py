@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fabric_pg._c10d.backends import NativeWork
+from fabric_pg._c10d.cuda import is_capturing
 from fabric_pg._c10d.invocation import Invocation
 from fabric_pg._c10d.tables import is_coalescing
 from fabric_pg._c10d.work import Future, claim, native_future, wait_natively
@@ -140,6 +141,8 @@ class NcclLane(Lane):
         control, route = self.control, (invocation.name, op.peers if op.call.number is None else ())
         control.raise_if_failed()
         control.unconfirmed.add(reach)
+        if is_capturing():
+            control.unconfirmed.note_graph()
         # The host waits in a barrier, and in a first call, which connects.
         op.hold_thread(for_now=True)
         try:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,7 @@ def save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> Any:
     if is_refused_quietly(hook):
         return None
     if runtime.failure is None or runtime.fence.is_model_in_doubt:
-        runtime.fence.wait()
+        runtime.fence.wait(is_thorough=True)
     # A sharded model is gathered on the way.
     with runtime.fence.confirming_calls():
         return hook.original(*args, **kwargs)
@@ -72,7 +73,8 @@ def guard_torch_save() -> None:
     @functools.wraps(original)
     def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(target, io.BytesIO):
-            runs.latest_runtime().fence.wait_unless_told()
+            # A distributed checkpoint writes each tensor to an open file in this way.
+            runs.latest_runtime().fence.wait_unless_told(is_thorough=isinstance(target, str | os.PathLike))
         return original(target, *args, **kwargs)
 
     Patch.OPEN_FILE.install(torch.serialization, open_writer)
@@ -86,11 +88,9 @@ def _run_closure(hook: Hook, closure: Callable[[], Any]) -> Any:
 
 @not_compiled
 def _before_update(hook: Hook) -> None:
-    hook.runtime.fence.wait_before_update()
+    hook.runtime.fence.begin_update()
 
 
 @not_compiled
 def _after_update(hook: Hook) -> None:
-    """A sharded optimizer makes calls of its own."""
-    if hook.runtime.fence.guards_steps:
-        hook.runtime.fence.wait()
+    hook.runtime.fence.end_update()

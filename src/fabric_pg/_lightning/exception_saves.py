@@ -1,9 +1,10 @@
 """The hooks that keep a Trainer's model fit to be saved after a failure, for a run whose callbacks may save it then."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fabric_pg._c10d.fsdp import leave_pass
 from fabric_pg._comm.fence import Phase
@@ -53,22 +54,36 @@ def _saves_on_exception(trainer: Any) -> bool:
     )
 
 
+class _Buffer(NamedTuple):
+    """A buffer as it was before a step. The step may change it in place, or assign another."""
+
+    module: Module
+    name: str
+    tensor: Tensor
+    values: Tensor
+
+
 class _Saver:
     """A fence keeps the weights right. A forward pass changes buffers without one, so they get a copy."""
 
     def __init__(self, plugin: Plugin, trainer: Any) -> None:
         self._runtime = plugin._runtime
         self._trainer = trainer
-        self._buffers: list[tuple[Tensor, Tensor]] = []
+        # None if this step has no copy.
+        self._buffers: list[_Buffer] | None = None
         replacements: Replacements = {
             Patch.TRAINING_STEP: self._training_step,
             Patch.VALIDATION_STEP: self._validation_step,
-            Patch.TRAINER_SAVE: _save_checkpoint,
+            Patch.TRAINER_SAVE: _unless_in_doubt,
         }
         install_hooks(replacements, plugin, trainer, trainer.strategy)
+        for callback in trainer.callbacks:
+            if getattr(callback, "save_on_exception", False):
+                name = Patch.SAVE_ON_EXCEPTION.attribute
+                Patch.SAVE_ON_EXCEPTION.install(callback, Hook(_unless_in_doubt, plugin, trainer, callback, name))
 
     def drop_buffers(self) -> None:
-        self._buffers = []
+        self._buffers = None
 
     def prepare_for_hooks(self) -> None:
         runtime, trainer = self._runtime, self._trainer
@@ -80,16 +95,27 @@ class _Saver:
         # Otherwise `callback_metrics` would sync the values of the epoch.
         Patch.LOOP_ITERATION.install(trainer, False)
         if runtime.fence.spoilt is Reach.BUFFERS:
-            with torch.no_grad():
-                for buffer, copy in self._buffers if trainer.training else ():
-                    buffer.copy_(copy)
-            runtime.fence.note_buffers_restored()
+            self._restore_buffers()
         if not is_sharded:
             return
         if runtime.begin_rescue(trainer.global_step):
             leave_pass(trainer.strategy.model)
         else:
             runtime.fence.note_model_lost()
+
+    def _needs_buffers(self) -> bool:
+        """Whether this rank's are part of the checkpoint."""
+        return bool(self._trainer.is_global_zero) or self._is_sharded()
+
+    def _restore_buffers(self) -> None:
+        # In an evaluation they do not change.
+        if self._trainer.training and self._needs_buffers():
+            if self._buffers is None:
+                return
+            with torch.no_grad():
+                for module, name, tensor, values in self._buffers:
+                    setattr(module, name, tensor.copy_(values))
+        self._runtime.fence.note_buffers_restored()
 
     def _is_sharded(self) -> bool:
         """Whether saving takes collectives."""
@@ -102,8 +128,14 @@ class _Saver:
         if not self._runtime.fence.guards_steps:
             return hook.original(*args, **kwargs)
         self._runtime.fence.wait()
-        if (module := self._trainer.lightning_module).device.type == "cuda":
-            self._buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+        self.drop_buffers()
+        if self._runtime.fence.reaches_buffers and self._needs_buffers():
+            self._buffers = [
+                _Buffer(module, name, tensor, tensor.detach().clone())
+                for module in self._trainer.lightning_module.modules()
+                for name, tensor in module.named_buffers(recurse=False)
+                if name not in module._non_persistent_buffers_set
+            ]
         with self._runtime.fence.in_phase(Phase.FORWARD):
             return hook.original(*args, **kwargs)
 
@@ -114,7 +146,7 @@ class _Saver:
             return hook.original(*args, **kwargs)
 
 
-def _save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> None:
+def _unless_in_doubt(hook: Hook, *args: Any, **kwargs: Any) -> None:
     """Gathering a sharded model would raise before the strategy's method is reached."""
     if not is_refused_quietly(hook):
         hook.original(*args, **kwargs)

@@ -58,6 +58,8 @@ NAMES = (
     Names("torch", "_is_functional_tensor _utils._flatten_dense_tensors utils._pytree.tree_leaves"),
     Names("torch", "Tensor._is_zerotensor UntypedStorage._cdata _dynamo.eval_frame.skip_code"),
     Names("torch.autograd", "Variable._execution_engine.queue_callback forward_ad._current_level"),
+    Names("torch.nn.Module", "_non_persistent_buffers_set"),
+    Names("torch._inductor.codecache", "PyCodeCache.modules", _optional),
     Names("torch.autograd", "profiler._is_profiler_enabled"),
     Names("torch._C", "DisableTorchFunction _DisableAutocast _InferenceMode _is_torch_function_mode_enabled"),
     Names("torch._C", "_TorchDispatchModeKey.PROXY _get_dispatch_mode _len_torch_dispatch_stack _is_tracing"),
@@ -114,6 +116,8 @@ _HOLDERS = {
     "<DDP strategy module>": [f"{_TRAINER}.strategies.ddp"],
     "<launcher's observer thread>": [f"{_FABRIC}.{_LAUNCHER}._ChildProcessObserver"],
     "<module that uses it>": [f"{_FABRIC}.fabric", f"{_TRAINER}.trainer.connectors.data_connector"],
+    "<checkpoint callback>": [f"{_TRAINER}.callbacks.ModelCheckpoint"],
+    "<NCCL class>": [f"{_NATIVE}.ProcessGroupNCCL"],
     "<nccl2 class>": [f"{_NATIVE}.ProcessGroupNCCL2", f"{_NATIVE}.ProcessGroupNCCLLazy"],
     "<result module>": [f"{_TRAINER}.trainer.connectors.logger_connector.result"],
     "<strategy class>": _STRATEGIES,
@@ -147,6 +151,7 @@ _NEEDED_IF: dict[Patch, Callable[[], bool]] = {
     Patch.SIGTERM_BROADCAST: lambda: release_of("lightning") >= (2, 5, 2),
     Patch.ADVANCE: lambda: release_of("lightning") < (2, 5, 2),
     Patch.NCCL2_CONSTRUCTOR: _has_nccl2,
+    Patch.SIT_OUT_SPLIT: dist.is_nccl_available,
     # An older torch may lack these, and with them that way to connect.
     **dict.fromkeys([Patch.SPLIT_BACKEND, Patch.SPLIT_GROUP], _since_torch(2, 16)),
 }

@@ -63,6 +63,9 @@ class Patch(enum.Enum):
     TRAINING_STEP = "lightning", "strategy.training_step", "To save on an exception. Keeps a copy of the buffers."
     VALIDATION_STEP = "lightning", "strategy.validation_step", "To save on an exception. Its calls spare the weights."
     TRAINER_SAVE = "lightning", "trainer.save_checkpoint", "To save on an exception. Gathers no model that is in doubt."
+    SAVE_ON_EXCEPTION = "lightning", "<checkpoint callback>.on_exception", (
+        "Does nothing if the model is in doubt. It would point `last.ckpt` at a file that was never written."
+    )  # fmt: skip
     LOOP_ITERATION = "lightning", "trainer._logger_connector._first_loop_iter", (
         "To save after a failure. `callback_metrics` then gives the last step's values, and syncs nothing."
     )  # fmt: skip
@@ -129,7 +132,7 @@ class Patch(enum.Enum):
     SPLIT_BACKEND = "torch", "Backend.split", "The same for `new_group` in `nccl2`."
     NCCL2_CONSTRUCTOR = "torch", "<nccl2 class>.__init__", "The same for a backend that is given its device."
     SPLIT_GROUP = "torch", "ProcessGroup.split_group", "The same for `split_group`, once all members have come."
-    SPLIT_SOURCE = "torch", "distributed_c10d._get_split_source", "`new_group` splits only once all ranks have come."
+    SIT_OUT_SPLIT = "torch", "<NCCL class>.perform_nocolor_split", "Waits with the GIL only once all ranks have come."
     BATCH_MESSAGES = "torch", "distributed.batch_isend_irecv", "A group's first batch connects on a thread."
     OPEN_FILE = "torch", "serialization._open_zipfile_writer", (
         "From the first run on GPUs on. `torch.save` writes no data of an aborted NCCL call."

@@ -46,7 +46,8 @@ class Abort(ABC):
 class AbortTorchDistributed(Abort):
     """Aborts every process group of this process, NCCL and Gloo, and destroys the default one.
 
-    It needs no collective, and no other rank has to take part. Any thread may call it.
+    It needs no collective, and no other rank has to take part. Any thread may call it. In a job that has not failed,
+    call ``collective.abort()`` instead: this step tells no peer, whose NCCL calls may then end with wrong data.
 
     Args:
         timeout: The longest that the step may take.

@@ -322,7 +322,9 @@ class Runtime:
 
     def begin_rescue(self, step: int) -> bool:
         """After a failure, every rank calls this. If it returns True, torch's calls work until `end_rescue`."""
-        self._rescue = self.current.begin_rescue(None if self.fence.is_model_in_doubt else step)
+        self._rescue = self.current.begin_rescue(
+            None if self.fence.is_model_in_doubt or self.fence.is_updating else step
+        )
         return self._rescue is not None
 
     def end_rescue(self) -> None:
