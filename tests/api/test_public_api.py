@@ -67,3 +67,7 @@ def test_the_reference_has_every_name_and_each_has_a_docstring():
         members = inspect.getmembers(kind, lambda member: inspect.isfunction(member) or isinstance(member, property))
         things |= {f"{name}.{key}": member for key, member in members if key[0] != "_" and key not in dir(Mapping)}
     assert [name for name, thing in things.items() if not thing.__doc__] == []
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")

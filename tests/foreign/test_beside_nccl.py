@@ -103,3 +103,18 @@ def test_a_gloo_group_of_some_ranks_needs_no_other_rank():
         return fabric.all_reduce(ones(1), reduce_op="sum").item()
 
     assert [ending.value for ending in launch(train, 3)] == [3] * 3
+
+
+def test_a_batch_of_messages_compiles_as_without_the_plugin():
+    def train(fabric):
+        def swap(x, out, peer=1 - fabric.global_rank):
+            for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, out, peer)]):
+                work.wait()
+            return out + 1
+
+        # An older torch breaks the graph at a batch.
+        if is_whole := hasattr(torch._dynamo.config, "enable_p2p_compilation"):
+            torch._dynamo.config.enable_p2p_compilation = True
+        return torch.compile(swap, backend="eager", fullgraph=is_whole)(fabric.global_rank * ones(1), ones(1)).item()
+
+    assert [ending.value for ending in launch(train)] == [2, 1]

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from harness import ROOT, endings_of_processes, error_of, has, in_processes, isolated
 from lightning.fabric.strategies.launchers import subprocess_script
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from models import Model, new_fabric, new_trainer
 from running import python
@@ -39,7 +40,8 @@ def with_fabric(strike):
 
 def with_trainer(strike):
     strike(L.Trainer(accelerator="cpu", devices=2, logger=False))
-    new_trainer(plugin=TorchCollective(mesh={"dp": -1}, data_parallel="dp")).fit(Plain())
+    saver = LambdaCallback(on_exception=lambda *_: None)
+    new_trainer(plugin=TorchCollective(mesh={"dp": -1}, data_parallel="dp"), callbacks=[saver]).fit(Plain())
 
 
 def remove(target, name):
@@ -54,10 +56,12 @@ def assert_refused(patch, error):
 
 
 OF_A_TRAINER = ("ON_EXCEPTION", "DECISION", "REDUCE", "SETUP_MODEL", "SETUP", "PRECISION_BACKWARD", "REMOVE_CHECKPOINT")
+OF_A_TRAINER += ("TRAINING_STEP", "VALIDATION_STEP")
 ON_INSTANCES = [patch for patch in Patch if patch.root in ("fabric", "trainer", "strategy")]
-# Each Lightning has one of the first two, and the last is an attribute of the instance alone.
+# Each Lightning has one of the first two, and the last two are attributes of the instance alone.
 ON_INSTANCES.remove(Patch.ADVANCE if has("lightning>=2.5.2") else Patch.SIGTERM_BROADCAST)
 ON_INSTANCES.remove(Patch.DDP_ARGUMENTS)
+ON_INSTANCES.remove(Patch.LOOP_ITERATION)
 AFTER_A_RECOVERY = [Patch.GLOBAL_RANK, Patch.WORLD_SIZE, Patch.VALIDATE_SETTINGS]
 
 

@@ -59,7 +59,6 @@ def _install() -> None:
         (Patch.EAGER_CONNECT, native_c10d.Backend, _connect_eagerly),
         (Patch.SPLIT_BACKEND, native_c10d.Backend, _split_backend),
         (Patch.SPLIT_GROUP, ProcessGroup, _split_group),
-        (Patch.BATCH_MESSAGES, dist, _connect_batch),
         *((Patch.SIT_OUT_SPLIT, kind, _sit_out_split) for kind in {old, *rewritten}),
         *((Patch.NCCL2_CONSTRUCTOR, kind, _construct) for kind in rewritten),
     ]
@@ -67,13 +66,12 @@ def _install() -> None:
         # An older torch lacks some, and with them that way to connect.
         if owner is not None and patch.attribute in vars(owner):
             _patches.enter_context(patch.installed(owner, _wrap(getattr(owner, patch.attribute), replacement)))
+    _patches.enter_context(Patch.BATCH_MESSAGES.installed(dist, _BatchFunction(dist.batch_isend_irecv)))
 
 
 def _wrap(original: _Function, replacement: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return original(*args, **kwargs)
         step = functools.partial(original, *args, **kwargs)
         # The program may have kept the wrapper.
         connectors = _connectors[:1]
@@ -120,6 +118,23 @@ def _meet_at(connector: Connector, parent: Any) -> None:
         if backend_for(group, "cuda") is parent:
             return connector.meet(group)
     return None
+
+
+class _BatchFunction:
+    """Stands in for `batch_isend_irecv`, and equals it, because `torch.compile` finds that by comparison."""
+
+    def __init__(self, original: _Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._wrapper = original, _wrap(original, _connect_batch)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._original if torch.compiler.is_dynamo_compiling() else self._wrapper)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 def _connect_batch(connector: Connector, step: Callable[[], T], messages: Any = None) -> T:

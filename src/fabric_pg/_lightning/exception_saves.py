@@ -76,6 +76,7 @@ class _Saver:
             Patch.VALIDATION_STEP: self._validation_step,
             Patch.TRAINER_SAVE: _unless_in_doubt,
         }
+        Patch.LOOP_ITERATION.target(trainer)
         install_hooks(replacements, plugin, trainer, trainer.strategy)
         for callback in trainer.callbacks:
             if getattr(callback, "save_on_exception", False):

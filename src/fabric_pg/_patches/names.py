@@ -200,6 +200,8 @@ def _attribute(holder: Any, name: str) -> Any:
         return importlib.import_module(f"{holder.__name__}.{name}")
     # Making a Trainer would have side effects. So an instance counts as having the names in its constructors' code.
     for base in getattr(holder, "__mro__", ()):
+        if name in inspect.get_annotations(base):
+            return None
         if inspect.isfunction(constructor := inspect.unwrap(base.__init__)) and name in constructor.__code__.co_names:
             return None
     raise AttributeError(name)
