@@ -163,6 +163,34 @@ def test_weights_that_the_programs_own_call_may_have_spoilt_are_not_saved(tmp_pa
 
 
 @pytest.mark.nccl
+@pytest.mark.parametrize(("rank", "hook"), [(0, "on_train_batch_end"), (1, "on_before_backward")])
+def test_a_call_of_the_programs_own_that_has_ended_is_no_obstacle(rank, hook, tmp_path):
+    class Reducing(Net):
+        def training_step(self, batch):
+            dist.all_reduce((loss := super().training_step(batch)).detach().clone())
+            return loss
+
+        def on_before_backward(self, loss):
+            self.strike("on_before_backward")
+
+        def on_train_batch_end(self, *_):
+            dist.all_reduce(torch.ones(1, device=self.device))
+            self.strike("on_train_batch_end")
+
+    endings_of_processes(lambda _: gpu_trainer(**saving_in(tmp_path)).fit(Reducing(lambda: 1 / 0, rank, hook)), 2)
+    assert "last.ckpt" in os.listdir(tmp_path)
+
+
+@pytest.mark.nccl
+def test_fsdp_is_saved_when_all_ranks_raise_in_a_forward_pass(tmp_path):
+    def work(rank):
+        gpu_trainer(strategy=STRATEGIES["fsdp1"](), **saving_in(tmp_path)).fit(Net(lambda: 1 / 0, rank))
+
+    assert [type(ending.error) for ending in endings_of_processes(work, 2)] == [ZeroDivisionError] * 2
+    assert_is_undisturbed(tmp_path / "last.ckpt", "fsdp1", "", lambda chosen: placement(L.Trainer, 2, chosen))
+
+
+@pytest.mark.nccl
 def test_shards_of_two_steps_are_not_saved_together(tmp_path):
     class Slow(Net):
         def on_before_optimizer_step(self, optimizer):

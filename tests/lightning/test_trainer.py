@@ -2,7 +2,7 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from harness import endings_of_processes, in_processes, isolated, needs
+from harness import endings_of_processes, in_processes, isolated, logged, needs
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -147,3 +147,18 @@ def test_an_unhashable_trainer_keeps_the_users_exception():
 
     with pytest.raises(KeyError, match="no such batch"):
         new_trainer(1, kind=Unhashable).fit(Model(failing_rank=0))
+
+
+def test_predict_logs_nothing(caplog):
+    class Predicting(Model):
+        def predict_step(self, batch):
+            return self.layer(batch)
+
+        def teardown(self, stage):
+            self.trainer.strategy.barrier()
+
+    def work(rank):
+        new_trainer().predict(Predicting(), torch.utils.data.DataLoader(torch.ones(4, 2)))
+        return logged(caplog)
+
+    assert in_processes(work, 2) == [[], []]

@@ -76,6 +76,16 @@ def test_any_strides_and_different_shapes_each_way(place):
     assert run(work, 2) == [[0, 2], [[0, 3], [1, 4], [2, 5]]]
 
 
+def test_a_ring_that_turns_both_ways_ends_in_the_jobs_error(place):
+    device, _, endings = place
+
+    def work(collective):
+        x, following = torch.ones(LARGE, device=device), (collective.rank + 1) % 3
+        collective.sendrecv(x, following, x, following, timeout=4)
+
+    assert {type(ending.error) for ending in endings(work, 3)} <= {MismatchError, CollectiveTimeoutError}
+
+
 def test_a_mismatch_is_named(place):
     device, _, endings = place
 
@@ -126,11 +136,14 @@ def test_bad_input_sends_nothing(arguments, kind, words):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.nccl)])
-def test_a_ring_in_a_fabric_program(device):
+def test_a_chain_and_a_ring_in_a_fabric_program(device):
     def train(fabric):
         fabric.all_reduce(torch.ones(1, device=fabric.device))
-        return shift(fabric.collective, fabric.device)
+        collective, x = fabric.collective, torch.full([LARGE], 7.0 * fabric.global_rank, device=fabric.device)
+        calls = [lambda: collective.recv(x, 1), lambda: collective.sendrecv(x, 0, x, 2), lambda: collective.send(x, 1)]
+        calls[fabric.global_rank]()
+        return x[0].item(), shift(collective, fabric.device)
 
     on_cpu = functools.partial(L.Fabric, accelerator="cpu", plugins=[TorchCollective()])
     make = (lambda: gpu_fabric(3)) if device == "cuda" else (lambda: on_cpu(devices=3))
-    assert in_processes(lambda _: make().launch(train), 3) == [[2], [0], [1]]
+    assert in_processes(lambda _: make().launch(train), 3) == [(7, [2]), (14, [0]), (14, [1])]

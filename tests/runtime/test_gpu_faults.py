@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import contexts, fail_nccl, gpu_fabric, gpu_trainer, needs_simulator, placement
-from harness import die, endings_of_processes, error_of, freeze, soon, stay_away
+from harness import ROOT, die, endings_of_processes, error_of, freeze, logged, soon, stay_away
 from lightning.fabric.strategies import DDPStrategy
 from models import Model
+from running import python
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
@@ -262,3 +263,54 @@ def test_a_with_block_that_may_have_got_wrong_data_raises_at_its_end():
         return True
 
     assert endings(train)[0].value
+
+
+def test_an_exception_that_unreduced_data_may_have_caused_comes_with_the_cause(caplog):
+    def train(fabric):
+        dist.all_reduce(is_finite := ones())
+        if fabric.global_rank:
+            time.sleep(1)
+            die()
+        dist.all_reduce(is_finite)
+        if is_finite.item() < 4:
+            raise FloatingPointError("the loss is NaN on some rank")
+
+    def work(rank):
+        return type(error_of(lambda: gpu_fabric().launch(train))[0]), logged(caplog)
+
+    kind, messages = endings_of_processes(work, 2)[0].value
+    assert kind is FloatingPointError
+    assert [text for text in messages if "FloatingPointError may come from" in text and "rank 1 " in text]
+
+
+STUCK_ABORT = """
+import os, time, lightning as L, torch, torch.distributed as dist, fabric_pg
+from gpus import placement
+from harness import fake
+from fabric_pg._c10d.nccl import abort_nccl
+
+if os.environ["IS_STUCK"]:
+    fake(abort_nccl, lambda backend: time.sleep(600))
+    __import__("atexit").register(time.sleep, 600)
+fabric = L.Fabric(**placement(L.Fabric, 2, "ddp"), plugins=[fabric_pg.TorchCollective(teardown_timeout=3)])
+fabric.launch()
+fabric.barrier()
+if fabric.global_rank:
+    time.sleep(1)
+    os._exit(0)
+while True:
+    fabric.collective.barrier()
+"""
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("is_stuck", "code", "last_words"), [("", 1, "PeerFailedError: rank 1 "), ("1", -14, "ends in 3 s")]
+)
+def test_the_exit_after_a_failure_is_quiet_and_never_hangs(is_stuck, code, last_words, tmp_path):
+    (tmp_path / "job.py").write_text(STUCK_ABORT)
+    ended, output = python(
+        "job.py", cwd=tmp_path, timeout=90, IS_STUCK=is_stuck, PYTHONPATH=str(ROOT / "tests/support")
+    )
+    _, found, rest = output.rpartition(last_words)
+    assert (ended, found, "frame #" in rest) == (code, last_words, False), output

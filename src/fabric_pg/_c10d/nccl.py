@@ -62,7 +62,9 @@ def bind_to_device(group: ProcessGroup, device: torch.device | None = None) -> N
 
 def batches_with_single_messages(group: ProcessGroup) -> bool:
     """Whether a batch of messages can pair with a plain `send`. Elsewhere the two may be on different communicators."""
-    return any(backend.name() == "nccl2" for backend in nccl_backends_of([group]))
+    is_eager_world = group is dist.group.WORLD and group.bound_device_id is not None and torch.__version__ >= "2.10"
+    names = {backend.name() for backend in nccl_backends_of([group])}
+    return "nccl2" in names or ("nccl" in names and is_eager_world)
 
 
 def abort_nccl(backend: Backend) -> None:

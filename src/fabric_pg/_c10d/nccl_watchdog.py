@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+import torch
+
 from fabric_pg._process.environment import environment_set
 
 # torch has no other way to set these. It reads them whenever it constructs an NCCL backend.
@@ -10,7 +12,7 @@ _VARIABLES = {
     # The watchdog then only notes a timeout or an error, and our watchdog acts on it. torchrun sets 1.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     # It sleeps four times this long after an error, which holds up the abort. The default is 15 s.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+    f"TORCH_{'FR' if torch.__version__ >= '2.16.0a0' else 'NCCL'}_WAIT_TIMEOUT_DUMP_MILSEC": "10",
     # It would end the process on a device-side assert, before the peers have been told.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     # It overrules the first. Our own errors say which rank is behind.

@@ -53,7 +53,11 @@ class CudaExecutor:
         self._limit_backlog()
         ops = [self._begin(plan, check, seconds, async_op) for plan, check in zip(plans, checks, strict=True)]
         with FailOnError(control, ops[0]), inference_mode():
-            ends = self._launch([plan.request for plan in plans], plans[0].device, async_op)
+            try:
+                ends = self._launch([plan.request for plan in plans], plans[0].device, async_op)
+            finally:
+                # An abort makes a call that is being queued raise NCCL's own error.
+                control.raise_if_failed()
         return [CudaWork(control, *parts, host_waits) for parts in zip(ops, plans, ends, checks, strict=True)]
 
     def await_checks(self) -> None:

@@ -11,12 +11,15 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 
-from fabric_pg._c10d.cuda import is_capturing, launches_with_the_gil
+from fabric_pg._c10d.cuda import as_on_this_thread, is_capturing, launches_with_the_gil
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import await_transfer
 from fabric_pg._errors import CollectiveError
+from fabric_pg._process.threads import Task
 from fabric_pg._transports.nccl import StreamEvent
+
+_LAST_SECONDS = 2.0
 
 
 class Phase(enum.Enum):
@@ -38,6 +41,9 @@ class StepFence:
         # Known only while it guards the steps. It holds for all threads, since autograd has its own.
         self.phase = Phase.OTHER
         self.is_updating = False
+        self.why_in_doubt = (
+            "an NCCL call that may have written to the model was not known to be right when the job failed"
+        )
         self._confirming_threads: list[int] = []
         self._program_thread = threading.get_ident()
 
@@ -52,6 +58,18 @@ class StepFence:
         """
         with self._control.failure.delivering():
             self._confirm(is_thorough)
+
+    def wait_before_backward(self) -> None:
+        """For the program's own calls, which a failure in the pass would otherwise leave in doubt."""
+        if self._control.unconfirmed.awaited_reach is Reach.ANYTHING:
+            self.wait()
+
+    def wait_before_failing(self) -> None:
+        """For an exception that is about to fail the job. Calls that have ended are right, but must be shown to be."""
+        if self.guards_steps and self._control.gpu is not None and not self._control.has_failed:
+            # It may wait for a peer that never comes.
+            with contextlib.suppress(RuntimeError):
+                Task("probe", as_on_this_thread(lambda: self._confirm(False), self._control.gpu)).poll(_LAST_SECONDS)
 
     def begin_update(self) -> None:
         """Before an optimizer changes the weights. Unless the steps are guarded, it only raises a known failure."""
@@ -95,7 +113,9 @@ class StepFence:
         """Whether the model has made calls whose abort would spoil its buffers."""
         return self._control.unconfirmed.so_far()[Reach.BUFFERS] > 0
 
-    def note_model_lost(self) -> None:
+    def note_model_lost(self, why: str) -> None:
+        if not self.is_model_in_doubt:
+            self.why_in_doubt = why
         self._control.unconfirmed.add(Reach.ANYTHING)
 
     def note_buffers_restored(self) -> None:

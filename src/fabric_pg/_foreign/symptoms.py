@@ -36,7 +36,8 @@ class Symptoms:
         if isinstance(error, CollectiveError) or not isinstance(error, RuntimeError) or self._control.size == 1:
             return False
         text = text_of(error)
-        if cause is not None and (isinstance(error, dist.DistError) or cause.message.partition("\n")[0] in text):
+        is_torchs = isinstance(error, dist.DistError) or text.startswith("NCCL ")
+        if cause is not None and (is_torchs or cause.message.partition("\n")[0] in text):
             return True
         return is_broken_connection(text)
 

@@ -52,10 +52,7 @@ def is_refused_quietly(hook: Hook) -> bool:
     ):
         return False
     if runtime.rank == 0:
-        log.warning(
-            "The checkpoints are left as they are: the model may hold data of an aborted NCCL call, or some of its "
-            "shards are lost."
-        )
+        log.warning("The checkpoints are left as they are: %s.", runtime.fence.why_in_doubt)
     return True
 
 

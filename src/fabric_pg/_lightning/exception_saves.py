@@ -37,7 +37,7 @@ def end_run(runtime: Runtime, runs_hooks: bool) -> None:
     except Exception as error:
         # As after a device-side assert.
         log_once("prepare the model for the `on_exception` hooks", error)
-        runtime.fence.note_model_lost()
+        runtime.fence.note_model_lost("the model could not be made ready")
     finally:
         saver.drop_buffers()
 
@@ -91,18 +91,17 @@ class _Saver:
         is_sharded = self._is_sharded()
         if is_sharded:
             runtime.abandon_late_ranks()
-        if runtime.failure is None:
-            return
-        # Otherwise `callback_metrics` would sync the values of the epoch.
-        Patch.LOOP_ITERATION.install(trainer, False)
+        if runtime.failure is not None:
+            # Otherwise `callback_metrics` would sync the values of the epoch.
+            Patch.LOOP_ITERATION.install(trainer, False)
         if runtime.fence.spoilt is Reach.BUFFERS:
             self._restore_buffers()
         if not is_sharded:
             return
-        if runtime.begin_rescue(trainer.global_step):
+        if runtime.failure is None or runtime.begin_rescue(trainer.global_step):
             leave_pass(trainer.strategy.model)
         else:
-            runtime.fence.note_model_lost()
+            runtime.fence.note_model_lost("some rank is gone, or has no shards of the same step that are surely right")
 
     def _needs_buffers(self) -> bool:
         """Whether this rank's are part of the checkpoint."""

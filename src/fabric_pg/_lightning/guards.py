@@ -88,6 +88,7 @@ def _run_backward(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     with runtime.in_backward():
         if not runtime.fence.guards_steps:
             return _run_guarded(transfer, hook, args, kwargs)
+        runtime.fence.wait_before_backward()
         with runtime.fence.in_phase(Phase.BACKWARD):
             result = _run_guarded(transfer, hook, args, kwargs)
     # Here, so that an optimizer that Lightning has never seen gets no unreduced gradients either.

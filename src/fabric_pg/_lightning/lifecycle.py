@@ -125,6 +125,7 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             result = hook.original(*args, **kwargs)
         runtime.fence.wait_unless_told()
     except BaseException as error:
+        runtime.fence.wait_before_failing()
         end_worker_on_sigterm(runtime, trainer, error)
         # The Tuner ends its trial runs with an exception.
         if not is_failure(error) or isinstance(error, internal(trainer, "utilities.exceptions._TunerExitException")):

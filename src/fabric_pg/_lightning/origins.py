@@ -54,7 +54,9 @@ def _moment(reference: "weakref.ref[Any]") -> Moment:
         return Moment(hook)
     loop = trainer.fit_loop.epoch_loop if stage == "train" else trainer._active_loop
     progress = loop.batch_progress
-    is_past = hook.endswith(_AFTER_THE_BATCHES) or (not hook and progress.is_last_batch and _is_between(progress))
+    # That of `predict` does not tell.
+    is_last = getattr(progress, "is_last_batch", False)
+    is_past = hook.endswith(_AFTER_THE_BATCHES) or (not hook and is_last and _is_between(progress))
     # Between two batches, it is the next one's turn.
     batch = progress.current.ready - 1 if is_past or hook or not _is_between(progress) else progress.current.ready
     epoch = trainer.current_epoch if trainer.state.fn == "fit" else None

@@ -202,6 +202,8 @@ def sendrecv(
 ) -> list[Plan[Any]]:
     """A send and a receive. A member that is its own partner needs neither, and has its copy at once."""
     members = comm.members
+    if not isinstance(out, Tensor):
+        raise TypeError(f"`out` must be a tensor, not {type(out).__name__}. The order is `tensor, dst, out, src`.")
     require_input("tensor", tensor)
     require_output("out", out)
     target, source = members.locate("dst", dst, group_dst), members.locate("src", src, group_src)

@@ -6,6 +6,7 @@ import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
+import signal
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -23,6 +24,12 @@ def set_exit_code(code: int) -> None:
     with contextlib.suppress(AttributeError, OSError, TypeError):
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
+
+
+def end_within(seconds: float) -> None:
+    """For exit hooks, where no thread of Python's is left to act. The system then ends the process by SIGALRM."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 class ExitHook:

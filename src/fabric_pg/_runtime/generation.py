@@ -24,6 +24,7 @@ from fabric_pg._control.departure import sign_off
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.stop_agreement import StopAgreement
 from fabric_pg._control.tracker import WORLD, PendingOp
+from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import exchange
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.records import ErrorRecord, record_error
@@ -214,8 +215,13 @@ class Generation:
     def fail_because_of(self, error: BaseException) -> CollectiveError | None:
         """For an exception that the program has. Returns the error to raise instead if it is only a symptom."""
         failure = self.traffic.symptoms.failure_behind(error, "a torch.distributed call")
+        state = self.control.failure
+        may_be_its_result = failure is None and self.fence.spoilt is not Reach.NOTHING and not state.is_delivered
+        if may_be_its_result and state.cause is not None and state.cause.ranks != (self.spec.rank,):
+            text = "The job had already failed, so this rank's %s may come from an aborted NCCL call's data: %s"
+            log.error(text, type(error).__name__, state.cause.message)
         self.control.fail_with(error)
-        self.control.failure.mark_delivered()
+        state.mark_delivered()
         return failure
 
     def close(self, error: BaseException | None = None, is_done: bool = False, is_exiting: bool = False) -> None:

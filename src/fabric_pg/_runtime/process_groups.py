@@ -1,6 +1,8 @@
 """The torch process groups that one generation is responsible for: it creates, aborts and releases them."""
 
+import atexit
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -29,6 +31,8 @@ from fabric_pg._network.disconnect import disconnect_from
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
+from fabric_pg._process.exit import end_within
+from fabric_pg._process.logs import log
 from fabric_pg._process.threads import Task, run_in_parallel
 from fabric_pg._runtime.group_factory import connect_interruptibly
 from fabric_pg._runtime.world import WorldSpec
@@ -143,6 +147,8 @@ class ProcessGroups:
                 if on_gpu:
                     control.await_publication(store, seconds / 2)
                 tasks = [Task("abort", functools.partial(abort_one, group), may_run_inline=True) for group in on_gpu]
+                if tasks:
+                    atexit.register(_leave_aborted_nccl, os.getpid(), tasks, seconds)
                 if control.has_lost_store and store is not None and (client := tcp_client_of(store)):
                     disconnect_from(client.host, client.port)
                 Deadline(_NCCL_ABORT_SECONDS).poll_until(lambda: all(task.poll(0) for task in tasks))
@@ -226,6 +232,19 @@ class ProcessGroups:
         group, self._own_default = self._own_default, None
         if group is dist.group.WORLD:
             dist.destroy_process_group()
+
+
+def _leave_aborted_nccl(pid: int, aborts: list[Task[None]], seconds: float) -> None:
+    """At exit, ahead of Lightning's hook that destroys the default group."""
+    if os.getpid() != pid:
+        return
+    if not all(abort.poll(0) for abort in aborts):
+        log.warning("NCCL's abort has not ended. If that holds up the exit, the process ends in %g s.", seconds)
+        end_within(seconds)
+    # `nccl2` answers a shutdown after an abort with a native backtrace, which would bury the cause.
+    if dist.group.WORLD is not None and dist.group.WORLD in ABORTED:
+        keep_forever(registered_groups())
+        forget_all_groups()
 
 
 def connect_default_group(control: ControlPlane, timeout: float, connect: Callable[[], T]) -> T:
