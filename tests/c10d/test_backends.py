@@ -20,11 +20,13 @@ def kind_of(group):
 
 
 def has_backend(name):
+    if name == "nccl-legacy":
+        return has_backend("nccl2") and dist.ProcessGroupNCCL is not dist.ProcessGroupNCCL2
     return name == "nccl" or hasattr(dist, "ProcessGroupNCCL2")
 
 
 @pytest.mark.nccl
-@pytest.mark.parametrize("name", list(filter(has_backend, ["nccl", "nccl2", "nccl-lazy"])))
+@pytest.mark.parametrize("name", list(filter(has_backend, ["nccl", "nccl2", "nccl-lazy", "nccl-legacy"])))
 def test_named_groups_and_recoveries_keep_the_users_backend(name):
     def train(fabric):
         collective, kinds = fabric.collective, []
@@ -72,7 +74,7 @@ def test_an_unknown_backend_under_fabric_is_refused():
 @isolated
 def test_an_unknown_backend_beside_gloo_is_refused():
     dist.init_process_group("cpu:gloo,cuda:fake", rank=0, world_size=1, store=dist.HashStore())
-    with pytest.raises(ValueError, match=r"backend for CUDA tensors is 'fake'.*'nccl2'"):
+    with pytest.raises(ValueError, match=r"(?i)backend for CUDA tensors is 'fake.*'nccl2'"):
         TorchCollective().setup()
 
 

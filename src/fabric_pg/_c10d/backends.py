@@ -129,7 +129,14 @@ def is_gloo(backend: Backend) -> bool:
 
 
 def is_nccl(backend: Backend) -> bool:
-    return backend.name() in NCCL_NAMES
+    return _name_of(backend) in NCCL_NAMES
+
+
+def _name_of(backend: Backend) -> str:
+    """Not every backend has one."""
+    with contextlib.suppress(RuntimeError):
+        return str(backend.name())
+    return type(backend).__name__
 
 
 def backend_name(group: ProcessGroup) -> str:
@@ -146,7 +153,7 @@ def require_known_backend(group: ProcessGroup, device_type: str | None = None) -
     if backend is backend_for(group, "cpu") and (device_type == "cpu" or not torch.cuda.device_count()):
         return
     raise ValueError(
-        f"The process group's backend for CUDA tensors is {backend.name()!r}, which fabric_pg can neither watch nor "
+        f"The process group's backend for CUDA tensors is {_name_of(backend)!r}, which fabric_pg can neither watch nor "
         f"abort. Use one of {', '.join(map(repr, ('gloo', *NCCL_NAMES)))}, upgrade fabric-pg, or leave the plugin out."
     )
 

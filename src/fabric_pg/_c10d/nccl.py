@@ -44,7 +44,8 @@ def new_nccl_backend(
     settings.global_ranks_in_group = list(ranks)
     settings.group_name = name
     device = default and default.bound_device_id
-    if not hasattr(settings, "lazy_init"):
+    # In 2.15 the old backend shares these options. In 2.14 `nccl2` has neither that one nor a device.
+    if kind.__name__ == "ProcessGroupNCCL" or not hasattr(settings, "lazy_init"):
         return kind(store, rank, len(ranks), settings)
     settings.lazy_init = not (has_pairs and device)
     return kind(store, rank, len(ranks), settings, device)
