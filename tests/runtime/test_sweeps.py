@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import re
+import socket
 import sys
 import time
 from unittest import mock
@@ -135,6 +136,21 @@ def test_a_sweep_goes_on_after_a_rank_was_freed_from_a_call_of_torchs(kind):
         return type(error), fit(plugins()) == fit([])
 
     assert in_processes(sweep, 2) == [(PeerFailedError, True), (Pruned, True)]
+
+
+def test_the_standby_port_stays_reserved_between_a_failed_run_and_the_next():
+    def is_free(address):
+        with socket.socket() as other, contextlib.suppress(OSError):
+            other.bind(address)
+            return True
+        return False
+
+    def sweep(rank):
+        plugins = [TorchCollective()]
+        error_of(lambda: fit(plugins, prune if rank else lambda: dist.all_reduce(torch.ones(1))))
+        return plugins[0].status().failure is not None, is_free(plugins[0]._runtime._standby_address())
+
+    assert in_processes(sweep, 2) == [(True, False)] * 2
 
 
 def test_ranks_that_raise_out_of_step_do_not_pair_their_next_calls():

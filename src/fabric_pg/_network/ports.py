@@ -1,6 +1,8 @@
 """The port on which a rank would open a standby store. Until a recovery needs it, nothing listens there."""
 
+import contextlib
 import socket
+import weakref
 from typing import NamedTuple
 
 
@@ -21,6 +23,22 @@ def reserve(address: Address) -> socket.socket:
         holder.close()
         raise
     return holder
+
+
+class PortHolder:
+    """Keeps a port reserved until it is released or dropped."""
+
+    def __init__(self) -> None:
+        self._sockets = contextlib.ExitStack()
+        weakref.finalize(self, self._sockets.close)
+
+    def hold(self, address: Address) -> None:
+        """It does nothing while the last recovery's leader listens there."""
+        with contextlib.suppress(OSError):
+            self._sockets.enter_context(reserve(address))
+
+    def release(self) -> None:
+        self._sockets.close()
 
 
 def listen(address: Address) -> socket.socket:

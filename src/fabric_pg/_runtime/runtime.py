@@ -20,6 +20,7 @@ from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import GroupClosedError
 from fabric_pg._foreign.direct import DirectCalls
 from fabric_pg._foreign.origins import Origins
+from fabric_pg._network.ports import Address, PortHolder
 from fabric_pg._ops import in_place
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import is_failure
@@ -67,6 +68,7 @@ class Runtime:
         self._subscribers: weakref.WeakKeyDictionary[Any, Callable[[Runtime, Any], None]] = weakref.WeakKeyDictionary()
         self._origins = Origins()
         self._rescue: Rescue | None = None
+        self._standby_port = PortHolder()
         self._retired: list[ProcessGroup] = []
         self._lease: Callable[[], Lease | None] = lambda: None
         self.opening_lock = threading.RLock()
@@ -130,10 +132,18 @@ class Runtime:
         if self.generation is None or self.is_in_forked_child:
             return
         was_open = self.is_open
+        # The next run of a sweep recovers from a failure, however much later. Its port must not be given away.
+        address = self._standby_address() if was_open and self.is_attached and self.can_recover else None
         self._enter(State.CLOSED)
         try:
+            if address is not None:
+                self._standby_port.hold(address)
             self.generation.close(error, is_done, is_exiting)
         finally:
+            if self.failure is None:
+                self._standby_port.release()
+            elif address is not None:
+                self._standby_port.hold(address)
             # A recovery must not lose the request.
             self.is_stop_requested &= self.failure is not None or not was_open
 
@@ -183,6 +193,7 @@ class Runtime:
     def _start_generation(self, spec: WorldSpec) -> None:
         last, settings = self.generation, self.settings
         self.end_rescue()
+        self._standby_port.release()
         if self.is_in_forked_child:
             # The generation is the parent's, and stays open there.
             self._enter(State.CLOSED)
@@ -201,6 +212,11 @@ class Runtime:
         with self._state_lock:
             self.generation, self.own_group = generation, WORLD
             self._enter(State.OPENING)
+
+    def _standby_address(self) -> Address:
+        if self.membership is None:
+            return self.current.rendezvous.standby_addresses[self.rank]
+        return self.membership.known[self.membership.own_id].address
 
     # What it is now.
 
