@@ -52,7 +52,7 @@ def count_store_reads():
 
 def stop_heartbeats(fabric):
     """A peer's abort must be found out even if it ends the call before this rank's next look at the store."""
-    fabric.collective._runtime.current.control.worker._routine = None
+    fabric.collective._runtime.current.control.worker.repeat(lambda store: None, 3600, 3600)
 
 
 @needs_simulator
