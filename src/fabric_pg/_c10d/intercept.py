@@ -1,7 +1,6 @@
 """Intercepts the steps of `init_process_group` and `new_group` for which torch offers no argument."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.distributed import PrefixStore, Store
 
 from fabric_pg._c10d.backends import Backend, GlooDevice, distributed_c10d, gloo_options, native_c10d
+from fabric_pg._patches.shared import SharedPatches
 from fabric_pg._patches.table import Patch, look_up
 
 
@@ -27,27 +27,16 @@ class GlooRequest(NamedTuple):
 # Returns whether it has built the backend.
 GlooInterceptor = Callable[[GlooRequest], bool]
 
-# Process-wide, like the constructor. The latest comes first.
-_lock = threading.Lock()
-_interceptors: list[GlooInterceptor] = []
-_patch = contextlib.ExitStack()
+_interceptors: SharedPatches[GlooInterceptor] = SharedPatches()
 
 
-@contextlib.contextmanager
-def intercepting_gloo(interceptor: GlooInterceptor) -> Iterator[None]:
-    """Blocks may end in any order."""
-    with _lock:
-        if not _interceptors:
-            gloo = native_c10d.ProcessGroupGloo
-            _patch.enter_context(Patch.GLOO_CONSTRUCTOR.installed(gloo, _wrap_constructor(gloo.__init__)))
-        _interceptors.insert(0, interceptor)
-    try:
-        yield
-    finally:
-        with _lock:
-            _interceptors.remove(interceptor)
-            if not _interceptors:
-                _patch.close()
+def intercepting_gloo(interceptor: GlooInterceptor) -> contextlib.AbstractContextManager[None]:
+    return _interceptors.used_by(interceptor, _install)
+
+
+def _install(patches: contextlib.ExitStack) -> None:
+    gloo = native_c10d.ProcessGroupGloo
+    patches.enter_context(Patch.GLOO_CONSTRUCTOR.installed(gloo, _wrap_constructor(gloo.__init__)))
 
 
 def _wrap_constructor(original: Callable[..., None]) -> Callable[..., None]:
@@ -62,7 +51,7 @@ def _wrap_constructor(original: Callable[..., None]) -> Callable[..., None]:
                 return self
 
             request = GlooRequest(args[0].underlying_store, args[1], args[2], seconds, build)
-            if any(intercept(request) for intercept in list(_interceptors)):
+            if any(intercept(request) for intercept in list(_interceptors.users)):
                 return
         original(self, *args, **kwargs)
 

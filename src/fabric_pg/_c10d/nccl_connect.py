@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from fabric_pg._c10d.backends import backend_for, is_nccl, native_c10d
 from fabric_pg._c10d.tables import registered_groups
+from fabric_pg._patches.shared import SharedPatches
 from fabric_pg._patches.table import Patch
 
 T = TypeVar("T")
@@ -31,29 +31,14 @@ class Connector(Protocol):
         """Run a step that blocks like that the first time for each group."""
 
 
-# Process-wide, like the classes. The latest comes first.
-_lock = threading.Lock()
-_connectors: list[Connector] = []
-_patches = contextlib.ExitStack()
+_connectors: SharedPatches[Connector] = SharedPatches()
 
 
-@contextlib.contextmanager
-def intercepting_nccl(connector: Connector) -> Iterator[None]:
-    """Blocks may end in any order."""
-    with _lock:
-        if not _connectors:
-            _install()
-        _connectors.insert(0, connector)
-    try:
-        yield
-    finally:
-        with _lock:
-            _connectors.remove(connector)
-            if not _connectors:
-                _patches.close()
+def intercepting_nccl(connector: Connector) -> contextlib.AbstractContextManager[None]:
+    return _connectors.used_by(connector, _install)
 
 
-def _install() -> None:
+def _install(patches: contextlib.ExitStack) -> None:
     old, *rewritten = (getattr(native_c10d, f"ProcessGroupNCCL{suffix}", None) for suffix in ("", "2", "Lazy"))
     rows: list[tuple[Patch, Any, _Function]] = [
         (Patch.EAGER_CONNECT, native_c10d.Backend, _connect_eagerly),
@@ -65,8 +50,8 @@ def _install() -> None:
     for patch, owner, replacement in rows:
         # An older torch lacks some, and with them that way to connect.
         if owner is not None and patch.attribute in vars(owner):
-            _patches.enter_context(patch.installed(owner, _wrap(getattr(owner, patch.attribute), replacement)))
-    _patches.enter_context(Patch.BATCH_MESSAGES.installed(dist, _BatchFunction(dist.batch_isend_irecv)))
+            patches.enter_context(patch.installed(owner, _wrap(getattr(owner, patch.attribute), replacement)))
+    patches.enter_context(Patch.BATCH_MESSAGES.installed(dist, _BatchFunction(dist.batch_isend_irecv)))
 
 
 def _wrap(original: _Function, replacement: _Function) -> _Function:
@@ -74,7 +59,7 @@ def _wrap(original: _Function, replacement: _Function) -> _Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         step = functools.partial(original, *args, **kwargs)
         # The program may have kept the wrapper.
-        connectors = _connectors[:1]
+        connectors = _connectors.users[:1]
         return replacement(connectors[0], step, *args, *kwargs.values()) if connectors else step()
 
     return wrapper
