@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -19,6 +20,10 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 # torch asks DNS for the name behind every store connection, and a lost answer costs 5 s. Ask nobody.
 os.environ["RES_OPTIONS"] = "attempts:0"
+# The records of the tests' failures must not crowd out the user's own.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["TMPDIR"] = tempfile.tempdir = os.path.join(tempfile.gettempdir(), f"tests-{os.getuid()}")
+    os.makedirs(tempfile.tempdir, exist_ok=True)
 # Ranks are forked from this process, and OpenMP's threads do not survive that.
 torch.set_num_threads(1)
 if HAS_GPUS:

@@ -18,6 +18,7 @@ try:
     from fabric_pg._api.gloo_collective import GlooCollective
     from fabric_pg._api.group import Group
     from fabric_pg._api.registry import Registry
+    from fabric_pg._api.report import Report, Wait
     from fabric_pg._api.restartable import restartable
     from fabric_pg._api.status import GroupStatus, PendingCall, Status
     from fabric_pg._comm.work import Work
@@ -66,9 +67,11 @@ __all__ = [
     "PendingCall",
     "Recovery",
     "Registry",
+    "Report",
     "Status",
     "TorchCollective",
     "UnknownGroupError",
+    "Wait",
     "Work",
     "restartable",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -87,9 +88,17 @@ def is_amid_backward() -> bool:
     return torch._C._current_autograd_node() is not None
 
 
+# Tells one backward pass of this thread from the next. Outside any it is -1.
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def is_in_backward() -> bool:
+    return backward_pass_id() != -1
+
+
 def run_after_backward(callback: Callable[[], None]) -> None:
     """Queue it behind the backward pass that is running on this thread. Without one, it never runs."""
-    if torch._C._current_graph_task_id() != -1:
+    if is_in_backward():
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -103,6 +112,11 @@ def has_plain_keys(tensor: torch.Tensor) -> bool:
         is_lazy = tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor) or torch._is_functional_tensor(tensor)
         _plain_keys[keys] = is_dense and not (is_lazy or tensor.is_nested or is_transformed(tensor))
     return _plain_keys[keys]
+
+
+def largest_magnitudes(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """One scalar for each, in a few kernels for all. A NaN wins."""
+    return torch._foreach_norm(tensors, math.inf)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

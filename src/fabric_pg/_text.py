@@ -44,6 +44,12 @@ def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
+def name_some(names: Sequence[str], most: int = 3) -> str:
+    """Such as: 'a', 'b', 'c' and 5 more."""
+    text = ", ".join(repr(clip(name)) for name in names[:most])
+    return f"{text} and {len(names) - most:,} more" if len(names) > most else text
+
+
 def align_columns(rows: Iterable[Sequence[str]], figures_from: int = 99) -> list[str]:
     """The lines of a table. Columns from the index `figures_from` on are aligned to the right."""
     rows = list(rows)

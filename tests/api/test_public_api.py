@@ -19,6 +19,8 @@ HANDED_OUT = (
     "MetricBinding",
     "Recovery",
     "Registry",
+    "Report",
+    "Wait",
     "Work",
     "Status",
     "GroupStatus",

@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from harness import ROOT, in_processes, isolated, needs
+from harness import ROOT, in_processes, isolated, message_of, needs
 from models import Model, Remembering, new_fabric, new_trainer
 
 from fabric_pg import CollectiveTimeoutError, GlooCollective, TorchCollective, restartable
@@ -23,7 +23,7 @@ def load(name, **options):
 
 def our_modules_in(value):
     texts = {text for _, text, _ in pickletools.genops(pickle.dumps(value)) if isinstance(text, str)}
-    return {text for text in texts if "fabric_pg" in text}
+    return {text for text in texts if "fabric_pg" in message_of(text)}
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -49,7 +49,9 @@ def test_all_else_holds_public_names_alone():
         fabric.setup(module := Model())
         metric = plugin.bind_metric(torchmetrics.MinMaxMetric(torchmetrics.SumMetric()))
         trainer.strategy.model = fitted
-        return our_modules_in([trainer, fitted, fabric, module, metric, plugin.status(), plugin.recover()])
+        return our_modules_in(
+            [trainer, fitted, fabric, module, metric, plugin.status(), plugin.report(), plugin.recover()]
+        )
 
     assert in_processes(work, 2) == [{"fabric_pg"}] * 2
 

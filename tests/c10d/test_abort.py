@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FOREVER, endings_of, error_of, event, in_processes, on_ranks, soon, stay_away
+from harness import FOREVER, endings_of, error_of, event, in_processes, message_of, on_ranks, soon, stay_away
 
 from fabric_pg import Abort, AbortedError, AbortState, AbortTorchDistributed, PeerFailedError, TorchCollective
 from fabric_pg.testing import run
@@ -43,7 +43,7 @@ def test_abort_from_another_thread_frees_a_blocked_call(call, check):
 
     for error in on_ranks(work, 3, groups={"pair": [0, 1]}, check=check):
         assert (type(error), error.ranks) == (AbortedError, (0,))
-        assert str(error).endswith("aborted the job: enough")
+        assert message_of(error).endswith("aborted the job: enough")
 
 
 @pytest.mark.sample("shm-barrier", "tcp-recv")

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 import torch
-from harness import endings_of, error_of, event, on_ranks, soon, stay_away
+from harness import endings_of, error_of, event, message_of, on_ranks, soon, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError
 from fabric_pg._process.clock import Deadline
@@ -43,7 +43,7 @@ def test_a_mismatch_names_the_minority_and_writes_nothing(usual, odd, shown):
 
     for error, untouched in on_ranks(work, 4):
         assert (*summary(error), error.group, untouched) == (MismatchError, (2,), "world", 512)
-        title, majority, minority, _ = str(error).splitlines()
+        title, majority, minority, _ = message_of(error).splitlines()
         assert title == "ranks of group 'world' disagree on call 1"
         assert majority.startswith("  ranks 0, 1, 3 ")
         assert shown in minority

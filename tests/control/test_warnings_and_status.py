@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from harness import FOREVER, error_of, in_processes, logged, on_ranks, stay_away
+from harness import FOREVER, error_of, in_processes, logged, message_of, on_ranks, stay_away
 from models import Model, new_fabric, new_trainer
 
 from fabric_pg import TorchCollective
@@ -123,7 +123,7 @@ def test_status_shows_what_another_thread_waits_for_and_then_the_failure():
     assert (call.group, call.op, call.call, call.number) == ("world", "all_reduce", "all_reduce(float32[3], sum)", 1)
     assert call.source.startswith("test_warnings_and_status.py:")
     assert waiting.groups["world"].pending == (call,)
-    assert (failed.pending, failed.failure.endswith("enough")) == ((), True)
+    assert (failed.pending, message_of(failed.failure).endswith("enough")) == ((), True)
 
 
 def test_status_needs_no_open_collective():

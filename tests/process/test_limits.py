@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 import torch
-from harness import endings_of, on_ranks, stay_away
+from harness import endings_of, message_of, on_ranks, stay_away
 
 from fabric_pg import AbortedError, GroupError, TorchCollective
 
@@ -70,7 +70,10 @@ def test_a_reason_is_plain_text(reason):
         collective.barrier()
 
     for ending in endings_of(work, 2):
-        assert (type(ending.error), str(ending.error).partition("the job: ")[2]) == (AbortedError, reason[:16_000])
+        assert (type(ending.error), message_of(ending.error).partition("the job: ")[2]) == (
+            AbortedError,
+            reason[:16_000],
+        )
 
 
 @pytest.mark.parametrize("name", ["x" * 257, "two\nlines", "\0", "\udc80"], ids=["long", "newline", "nul", "surrogate"])

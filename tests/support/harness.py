@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -196,6 +197,11 @@ def error_of(call):
     except BaseException as error:
         return error, time.monotonic() - start
     raise AssertionError("nothing was raised")
+
+
+def message_of(error):
+    """Without its last line, which has the path of the record."""
+    return re.sub(r"\nFor all ranks' stacks: fabric-pg report .*\Z", "", str(error))
 
 
 def logged(caplog):

@@ -4,8 +4,9 @@ import copy
 import multiprocessing.context
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +19,7 @@ from fabric_pg._api.group import Group
 from fabric_pg._api.lookup import acting, new_runtime
 from fabric_pg._api.operations import Operations
 from fabric_pg._api.registry import Registry
+from fabric_pg._api.report import Report, build_report
 from fabric_pg._api.status import Status, snapshot
 from fabric_pg._arguments import Duration, as_backend, as_count, as_optional_seconds, as_ranks, as_seconds
 from fabric_pg._c10d.backends import NCCL_NAMES, has_nccl
@@ -76,6 +78,9 @@ class TorchCollective(Operations, Plugin):
         check: Whether to compare each call between ranks. "auto" does so before CPU tensors move, and beside
             NCCL calls. True always does so before, and False never.
         on_abort: Steps to run, in order, after the groups are aborted.
+        on_divergence: If the replicas of a DDP model differ: "warn" once, "raise" a `MismatchError`, or "ignore" it.
+        report_dir: Where the job makes a folder for ``fabric-pg top`` and for the record of a failure. Default: a
+            private one in the temporary folder.
     """
 
     # Without this, `__getitem__` would make the collective look iterable.
@@ -95,6 +100,8 @@ class TorchCollective(Operations, Plugin):
         stop_signals: Sequence[int | str] | int | str = (),
         check: bool | Literal["auto"] = "auto",
         on_abort: Sequence[Step] | Step = (),
+        on_divergence: Literal["warn", "raise", "ignore"] = "warn",
+        report_dir: str | Path | None = None,
     ) -> None:
         settings = Settings.parse(
             groups=groups,
@@ -108,6 +115,8 @@ class TorchCollective(Operations, Plugin):
             stop_signals=stop_signals,
             check=check,
             on_abort=on_abort,
+            on_divergence=on_divergence,
+            report_dir=report_dir,
         )
         self._begin(new_runtime(settings))
 
@@ -283,6 +292,20 @@ class TorchCollective(Operations, Plugin):
     def status(self) -> Status:
         """An immutable snapshot of this rank's groups and pending calls. Local, and any thread may call it."""
         return snapshot(acting(self._runtime))
+
+    def report(self, *, timeout: Duration | None = None) -> Report:
+        """Who has waited for whom, how long, and at which line. Every rank of the world calls this, and gets the same.
+
+        It prints as a table. It never waits for the GPU, and so lacks the waits that are still queued there.
+        """
+        runtime = acting(self._runtime)
+        world = Group(runtime, WORLD)
+        is_first = world.rank == 0
+        runtime.current.traffic.stream_timer.read()
+        own = runtime.current.control.journal.timings()
+        everyones = world.gather_object(own, [None] * world.world_size if is_first else None, timeout=timeout)
+        report = build_report(dict(enumerate(everyones))) if is_first else None
+        return cast(Report, world.broadcast_object_list([report], timeout=timeout)[0])
 
     def __enter__(self) -> Self:
         """Calls `setup`."""

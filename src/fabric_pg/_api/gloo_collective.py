@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
@@ -46,6 +47,8 @@ class GlooCollective(TorchCollective):
         stop_signals: Sequence[int | str] | int | str = (),
         check: bool | Literal["auto"] = "auto",
         on_abort: Sequence[Step] | Step = (),
+        on_divergence: Literal["warn", "raise", "ignore"] = "warn",
+        report_dir: str | Path | None = None,
     ) -> None:
         if as_backend(backend) == "nccl":
             raise ValueError("`backend` is 'nccl', but a `GlooCollective` is fixed to Gloo. Use `TorchCollective`.")
@@ -61,6 +64,8 @@ class GlooCollective(TorchCollective):
             stop_signals=stop_signals,
             check=check,
             on_abort=on_abort,
+            on_divergence=on_divergence,
+            report_dir=report_dir,
         )
         network = NetworkOptions.parse(transport, interface, hostname, lazy_init)
         if network.transport != "auto":

@@ -6,6 +6,7 @@ from typing import Any
 
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._control.tracker import PendingOp
+from fabric_pg._foreign.lane import Lane
 from fabric_pg._process import clock
 from fabric_pg._runtime.runtime import Runtime
 
@@ -57,13 +58,18 @@ class Groups(Mapping[str, GroupStatus]):
 
 @dataclass(frozen=True)
 class Status:
-    """One rank's view at one moment. `failure` is the message of the job's first cause."""
+    """One rank's view at one moment. `failure` is the message of the job's first cause.
+
+    `groups` and the totals count the collective's own calls. `traffic` has torch's process groups, with the calls of
+    `torch.distributed`, DDP, FSDP and Lightning.
+    """
 
     groups: Mapping[str, GroupStatus]
     pending: tuple[PendingCall, ...]
     failure: str | None
     stop_requested: bool
     generation: int
+    traffic: tuple[GroupStatus, ...] = ()
 
     @property
     def calls(self) -> int:
@@ -81,11 +87,8 @@ class Status:
         return sum(group.waited for group in self.groups.values())
 
     def __str__(self) -> str:
-        lines = [
-            f"{group.name}: {len(group.ranks)} ranks on {group.backend} and {group.transport}, {group.calls:,} calls, "
-            f"{group.bytes:,} bytes, waited {group.waited:.3f} s"
-            for group in self.groups.values()
-        ] or ["no group is open"]
+        lines = [_summarise(group) for group in self.groups.values()] or ["no group is open"]
+        lines += [f"torch's {_summarise(group)}" for group in self.traffic]
         lines += [f"pending for {op.seconds:.1f} s in {op.group}: {op.call} at {op.source}" for op in self.pending]
         if self.stop_requested:
             lines.append("a stop is requested")
@@ -102,10 +105,32 @@ class Status:
 
 def snapshot(runtime: Runtime) -> Status:
     generation, failure = runtime.generation, runtime.failure
-    pending = tuple(map(_describe_op, runtime.current.control.tracker.pending())) if runtime.has_open_groups else ()
+    ops = runtime.current.control.tracker.pending() if runtime.has_open_groups else []
+    pending = tuple(map(_describe_op, ops))
     groups = Groups(tuple(_describe_group(comm, pending) for comm in list(runtime.groups.comms.values())))
     number = 0 if generation is None else generation.number
-    return Status(groups, pending, None if failure is None else failure.message, runtime.is_stop_requested, number)
+    lanes = runtime.current.traffic.lanes() if runtime.has_open_groups else []
+    traffic = tuple(_describe_lane(lane, ops) for lane in lanes)
+    return Status(
+        groups, pending, None if failure is None else failure.full_message, runtime.is_stop_requested, number, traffic
+    )
+
+
+def _summarise(group: GroupStatus) -> str:
+    return (
+        f"{group.name}: {len(group.ranks)} ranks on {group.backend} and {group.transport}, {group.calls:,} calls, "
+        f"{group.bytes:,} bytes, waited {group.waited:.3f} s"
+    )
+
+
+def _describe_lane(lane: Lane, ops: list[PendingOp]) -> GroupStatus:
+    members, counters, backend = lane.members, lane.counters, lane.key.partition("/")[0]
+    transport, waited = (
+        backend if lane.transport is None else lane.transport.name,
+        lane.control.journal.waited_in(lane.key),
+    )
+    own = tuple(_describe_op(op) for op in ops if op.key == lane.key)
+    return GroupStatus(members.name, members.ranks, transport, backend, counters.calls, counters.bytes, waited, own)
 
 
 def _describe_op(op: PendingOp) -> PendingCall:

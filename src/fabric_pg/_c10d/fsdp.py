@@ -1,12 +1,31 @@
-"""The private state of the first FSDP."""
+"""The private state of FSDP."""
 
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
+
+# The modules in which FSDP 1 and FSDP 2 reduce gradients.
+RUNTIME_1 = "torch.distributed.fsdp._runtime_utils"
+RUNTIME_2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+
+def gradients_1(state: Any, handle: Any) -> list[tuple[str, Tensor]]:
+    """By name, those that FSDP 1 is about to reduce. The names count from the wrapped module."""
+    flat = handle.flat_param
+    pieces = flat.grad.detach()[: sum(flat._numels_with_padding)].split(flat._numels_with_padding)
+    gradients = (piece for piece, is_padding in zip(pieces, flat._is_padding_mask, strict=True) if not is_padding)
+    prefix = "" if state._is_root else f"{type(state.module).__name__}: "
+    return [(prefix + name, gradient) for name, gradient in zip(flat._fqns, gradients, strict=True)]
+
+
+def gradients_2(parameters: list[Any], gradients: list[Tensor]) -> list[tuple[str, Tensor]]:
+    """By name, those that FSDP 2 is about to reduce."""
+    return [(str(one._param_fqn), gradient) for one, gradient in zip(parameters, gradients, strict=True)]
 
 
 def leave_pass(model: Module) -> None:
-    """After an exception in a forward or backward pass, it refuses to gather its parameters, or keeps stale ones."""
+    """After an exception in a forward or backward pass, FSDP 1 refuses to gather parameters, or keeps stale ones."""
     from torch.distributed.fsdp import FullyShardedDataParallel, _common_utils
 
     modules: list[Any] = FullyShardedDataParallel.fsdp_modules(model)

@@ -16,7 +16,7 @@ from typing import Any
 from fabric_pg import testing
 from fabric_pg._api.gloo_collective import GlooCollective
 from fabric_pg._cli import timing
-from fabric_pg._text import align_columns
+from fabric_pg._cli.console import lines_of, table
 
 _DEADLINE = 24 * 3600
 _TITLES = {"gloo": "Gloo", "mpi": "MPI", "local_add": "one add_"}
@@ -66,7 +66,7 @@ def _run_with_mpi(mpiexec: str, task: timing.Task, ranks: int) -> Any:
 
 def _as_text(found: dict[str, Any]) -> str:
     rivals = [name for name in _TITLES if any(name in row["microseconds"] for row in found["rows"])]
-    lines = [["Call", "Size", "fabric_pg", *(_TITLES[name] for name in rivals)]]
+    headings, lines = ["Call", "Size", "fabric_pg", *(_TITLES[name] for name in rivals)], []
     for row in found["rows"]:
         times = row["microseconds"]
         own = times["fabric_pg"]
@@ -76,7 +76,8 @@ def _as_text(found: dict[str, Any]) -> str:
         f"{found['ranks']} ranks over {found['transport']}, float32. Median microseconds a call, "
         "and in brackets how many times as long as fabric_pg."
     )
-    return "\n".join([title, f"MPI: {found['mpi'] or 'not measured'}", "", *align_columns(lines, figures_from=1)])
+    figures = table(headings, lines, figures=range(1, len(headings)))
+    return "\n".join([title, f"MPI: {found['mpi'] or 'not measured'}", "", *lines_of(figures)])
 
 
 def _name_size(nbytes: int) -> str:

@@ -4,9 +4,9 @@ import json
 import textwrap
 from dataclasses import asdict
 
+from fabric_pg._cli.console import lines_of, table
 from fabric_pg._cli.findings import Findings, Host, Rank
 from fabric_pg._diagnosis.messages import name_ranks
-from fabric_pg._text import align_columns
 
 _MOST_RANKS = 64
 
@@ -53,8 +53,8 @@ def _describe_host(host: Host) -> dict[str, list[str]]:
     )
     variables = [f"{name}={value}" for name, value in host.variables.items()]
     return {
-        f"Host {host.name}": align_columns(facts),
-        "Interfaces": align_columns(interfaces),
+        f"Host {host.name}": lines_of(table((), facts)),
+        "Interfaces": lines_of(table((), interfaces)),
         "Variables": variables or ["none set"],
     }
 
@@ -69,7 +69,7 @@ def _describe_ranks(findings: Findings) -> list[str]:
     blamed = {rank for problem in findings.problems for rank in problem.ranks}
     shown = sorted(findings.ranks, key=lambda entry: entry.rank not in blamed)[:_MOST_RANKS]
     heading = ("Rank", "Host", "Gloo", "Latency, µs", "MB/s")
-    lines = align_columns([heading, *map(row, sorted(shown, key=lambda entry: entry.rank))], figures_from=3)
+    lines = lines_of(table(heading, map(row, sorted(shown, key=lambda entry: entry.rank)), figures=(3, 4)))
     if hidden := len(findings.ranks) - len(shown):
         lines.append(f"and {hidden} more, which --json lists")
     return lines

@@ -99,7 +99,7 @@ class Communicator:
         """Validate a call and start it."""
         plan, seconds = self._validate(prepare, timeout)
         assert self.cpu is not None
-        with WaitTimer(self.control, self.counters, self.members.name, plan.call.op):
+        with WaitTimer(self.control, self.counters, self.key, self.members.name, plan.call):
             if self.cuda is not None and plan.device != CPU:
                 (work,) = self.cuda.start([plan], seconds, async_op=True, host_waits=timeout is not None)
             else:
@@ -113,12 +113,13 @@ class Communicator:
         seconds = self._seconds_for(timeout)
         plans = prepare()
         self._admit(plans, seconds)
+        call = Call(op, source=calling_line())
         assert self.cpu is not None
-        with WaitTimer(self.control, self.counters, self.members.name, op):
+        with WaitTimer(self.control, self.counters, self.key, self.members.name, call):
             parts = [self.cpu.start(plan, seconds) for plan in plans if plan.device == CPU]
             if self.cuda is not None and (on_gpu := [plan for plan in plans if plan.device != CPU]):
                 parts += self.cuda.start(on_gpu, seconds, async_op=True, host_waits=timeout is not None)
-        whole = PendingOp(self.members.name, self.key, Call(op), (), math.inf)
+        whole = PendingOp(self.members.name, self.key, call, (), math.inf)
         return JointWork(self.control, whole, parts, result)._counted_in(self.counters)
 
     def skip_call(self) -> None:
@@ -156,7 +157,7 @@ class Communicator:
 
     def _run_plan(self, plan: Plan[T], seconds: float, host_waits: bool) -> T:
         assert self.cpu is not None
-        with WaitTimer(self.control, self.counters, self.members.name, plan.call.op):
+        with WaitTimer(self.control, self.counters, self.key, self.members.name, plan.call):
             if self.cuda is not None and plan.device != CPU:
                 work: Work[T] = self.cuda.start([plan], seconds, async_op=False, host_waits=host_waits)[0]
                 return work.wait()
@@ -183,6 +184,7 @@ class Communicator:
         for plan in plans:
             plan.call.source = plan.call.source or calling_line()
             self.counters.add_call(plan.request.nbytes)
+            self.control.journal.note_call(self.members.name, plan.call)
             begin_exchange()
             if not plan.request.is_p2p:
                 self.cpu.confirm_skips(seconds)

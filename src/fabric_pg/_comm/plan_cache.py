@@ -88,6 +88,7 @@ class PlanCache:
         )
         self.run = self._replayer.run
         self.totals = self._replayer.totals
+        control.journal.follow_replays(key, self.totals)
 
     def record(
         self, planner: object, arguments: tuple[Any, ...], timeout: object, plan: Plan[Any], seconds: float
@@ -132,8 +133,9 @@ class PlanCache:
         call = replace(record.call, number=number, source=calling_line())
         op = PendingOp(members.name, self._key, call, members.ranks, record.seconds)
         op.hold_thread()
+        control.journal.note_call(members.name, call)
         try:
-            with WaitTimer(control, self._counters, members.name, call.op), FailOnError(control, op, members.ranks):
+            with WaitTimer(control, self._counters, op.key, op.group, call), FailOnError(control, op, members.ranks):
                 self._unfinished.clear()
                 control.tracker.begin(op)
                 await_transfer(control, self._transport.resume(call))

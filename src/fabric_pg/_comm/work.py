@@ -43,7 +43,7 @@ class Work(ABC, Generic[T]):
         op.block()
         if self._counters is None:
             return self._result(host_waits=timeout is not None)
-        with WaitTimer(self._control, self._counters, op.group, op.call.op, ".wait"):
+        with WaitTimer(self._control, self._counters, op.key, op.group, op.call, ".wait"):
             return self._result(host_waits=timeout is not None)
 
     @abstractmethod

@@ -16,7 +16,7 @@ _BEATS_PER_TIMEOUT = 10
 # The first two heartbeats that a rank reads after a pause may have been written during it.
 _BEATS_AFTER_A_PAUSE = 3
 
-# Runs on the store worker after an alarm. It returns whether to run at the next tick too.
+# Runs on the store worker at the first tick, and after an alarm. It returns whether to run at the next tick too.
 Responder = Callable[[ControlStore], bool]
 
 
@@ -70,7 +70,7 @@ class Heartbeat:
         self._timeout = timeout
         self._timer = timer
         self._responders = responders
-        self._due: Sequence[Responder] = ()
+        self._due = responders
         beat_interval = min(control.tick * _TICKS_PER_BEAT, (timeout or math.inf) / _BEATS_PER_TIMEOUT)
         self.interval = min(control.tick, beat_interval)
         self._ticks_per_beat = round(beat_interval / self.interval)

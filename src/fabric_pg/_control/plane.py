@@ -11,6 +11,7 @@ from torch.distributed import Store
 
 from fabric_pg._c10d.stores import tcp_client_of
 from fabric_pg._control.failure import FailureState
+from fabric_pg._control.journal import Journal
 from fabric_pg._control.store import FAILED, SIGNED_OFF, ControlStore
 from fabric_pg._control.store_worker import StoreWorker
 from fabric_pg._control.tracker import OpTracker, PendingOp
@@ -22,6 +23,7 @@ from fabric_pg._diagnosis.records import LONGEST_TEXT, RankReport
 from fabric_pg._errors import CollectiveError, GroupClosedError
 from fabric_pg._process import clock, deadman
 from fabric_pg._process.clock import Deadline
+from fabric_pg._process.fates import Fates, describe_fate
 from fabric_pg._process.limits import require_resources
 from fabric_pg._process.logs import log, logging_errors
 from fabric_pg._process.processes import ProcessId, ProcessTable
@@ -38,6 +40,27 @@ _RANKS_AT_FULL_RATE = 384
 # What the control plane needs to start.
 _OWN_SOCKETS, _OWN_THREADS = 4, 3
 _LONGEST_ABORT = 10.0
+
+
+def tick_of(size: int) -> float:
+    return _TICK * max(size / _RANKS_AT_FULL_RATE, 1)
+
+
+class FailureRecorder:
+    """Keeps a record of a failure. This one keeps none."""
+
+    def prepare(self, cause: Cause) -> Cause:
+        """Before the program can hear of it. Returns the cause with the record's path."""
+        return cause
+
+    def begin(self, cause: Cause) -> None:
+        """Once, for the first cause. It must not block."""
+
+    def post(self, store: ControlStore) -> None:
+        """As part of this rank's last request."""
+
+    def wait(self, seconds: float) -> None:
+        """Until this rank has written what it has to."""
 
 
 class ControlPlane:
@@ -60,18 +83,21 @@ class ControlPlane:
         self.size = size
         self.store_host = store_host
         # How often this rank polls the store.
-        self.tick = _TICK * max(size / _RANKS_AT_FULL_RATE, 1)
+        self.tick = tick_of(size)
         self.tracker = OpTracker()
+        self.journal = Journal()
+        self.fates = Fates()
         self.unconfirmed = UnconfirmedCalls()
         self.failure = FailureState(self.tracker, self._sign_off, abort)
         self.has_lost_store = False
         # That of this rank's NCCL calls, from the first on.
         self.gpu: torch.device | None = None
         self._gpu_is_free = threading.Event()
-        self._store_prefix = ""
+        self.store_prefix = ""
         # Whether some rank had closed the job in good order before it failed.
         self.had_departures = False
         self._describe_program = describe_program
+        self._recorder = FailureRecorder()
         self._ranks_beside_launcher: tuple[int, ...] = ()
         self._publication: Outcome[Cause | None] | None = None
         self._pid = os.getpid()
@@ -84,6 +110,12 @@ class ControlPlane:
         """Once the ranks have met."""
         self.processes = processes
         self._watched_locally = list(processes.local_pids)
+
+    def record_failure_with(self, recorder: FailureRecorder) -> None:
+        self._recorder = recorder
+
+    def await_record(self, seconds: float) -> None:
+        self._recorder.wait(seconds)
 
     def use_gpu(self, device: torch.device) -> None:
         self.gpu = device
@@ -197,6 +229,7 @@ class ControlPlane:
             reason, ranks = Reason.STORE_LOST, ()
         else:
             reason, ranks = Reason.STORE_HOST_LOST, (self.store_host,)
+            detail = describe_fate(self.fates.of(self.store_host)) or detail
         self._accept(Cause(reason, ranks, {"rank": self.rank, "detail": detail}).with_processes(self.processes))
 
     # The methods that take a store run on the store worker.
@@ -220,7 +253,8 @@ class ControlPlane:
         beats = store.beats(exited)
         self._watched_locally = [rank for rank in self._watched_locally if rank not in exited]
         dead = tuple(rank for rank in exited if beats.get(rank) not in SIGNED_OFF)
-        return self.publish(store, Cause(Reason.DIED, dead)) if dead else None
+        fates = {rank: self.fates.of(rank) for rank in dead}
+        return self.publish(store, blame.for_deaths(fates)) if dead else None
 
     def _connect(self, store: Store) -> None:
         try:
@@ -232,7 +266,7 @@ class ControlPlane:
 
         def join() -> ControlStore:
             joined = ControlStore.of_next_job(store, self.rank)
-            self._store_prefix = joined.prefix
+            self.store_prefix = joined.prefix
             return joined
 
         self.worker = StoreWorker(join, self.lose_store, self.fail_with)
@@ -244,7 +278,7 @@ class ControlPlane:
             # It raises if the store is gone for all. torch's client would keep trying.
             socket.create_connection((client.host, client.port)).close()
         cause = Cause(Reason.STORE_LOST, (self.rank,), {"rank": self.rank, "detail": "its connection broke"})
-        ControlStore(store, self._store_prefix, self.rank).publish(cause.with_processes(self.processes))
+        ControlStore(store, self.store_prefix, self.rank).publish(cause.with_processes(self.processes))
 
     def _error_of(self, cause: Cause) -> CollectiveError:
         """A program that handles it may wait for its GPU with the GIL, as `torch.save` does. No abort starts then."""
@@ -258,13 +292,16 @@ class ControlPlane:
             raise GroupClosedError("The collective was torn down by another thread during this call.")
 
     def _accept(self, cause: Cause) -> None:
-        if self.failure.set(cause):
+        if not (self.has_failed or self.failure.is_closed) and self.failure.set(self._recorder.prepare(cause)):
             log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 
     def _sign_off(self) -> None:
         def write(store: ControlStore) -> None:
             self.had_departures = store.departures() > 0
+            self._recorder.post(store)
             store.beat(FAILED)
 
+        assert self.failure.cause is not None
+        self._recorder.begin(self.failure.cause)
         if self.worker is not None:
             self.worker.submit_last(write)

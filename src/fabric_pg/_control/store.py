@@ -1,12 +1,12 @@
 """The keys that a job keeps in its store."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
-from fabric_pg._c10d.stores import own_connection
+from fabric_pg._c10d.stores import own_connection, tcp_client_of
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.records import RankReport
 
@@ -24,6 +24,19 @@ def count_jobs(store: Store, rank: int, add: int = 0) -> int:
     return store.add(f"fabric_pg/jobs/{rank}", add)
 
 
+def status_key(job: str, rank: int) -> str:
+    """It has no prefix, since torch does not tell a store's own, and `fabric-pg top` must find it."""
+    return f"fabric_pg/status/{job}/{rank}"
+
+
+def read_present(store: Store, keys: Mapping[int, str]) -> dict[int, Any]:
+    """By rank. It leaves out the keys that are missing, since reading one would block."""
+    if keys and store.check(list(keys.values())):
+        return dict(zip(keys, map(json.loads, store.multi_get(list(keys.values()))), strict=True))
+    pairs, half = list(keys.items()), len(keys) // 2
+    return read_present(store, dict(pairs[:half])) | read_present(store, dict(pairs[half:])) if half else {}
+
+
 class ControlStore:
     """One rank's client for a job's keys, which hold JSON.
 
@@ -32,7 +45,9 @@ class ControlStore:
 
     def __init__(self, store: Store, prefix: str, rank: int, is_shared: bool = False) -> None:
         self.prefix = prefix
-        self._store = PrefixStore(prefix, own_connection(store, is_shared))
+        connection = own_connection(store, is_shared)
+        self._store = PrefixStore(prefix, connection)
+        self._without_prefix = tcp_client_of(connection) or connection
         self._rank = rank
 
     @classmethod
@@ -63,24 +78,38 @@ class ControlStore:
         return Cause.decode(self._store.get("failure")) if self._store.check(["failure"]) else None
 
     def beat(self, value: Beat) -> None:
-        self._write("beat", value)
+        self.post("beat", value)
 
     def beats(self, ranks: Iterable[int]) -> dict[int, Beat]:
-        return self._read("beat", ranks)
+        return self.posts("beat", ranks)
 
     def report(self, report: RankReport, is_full: bool = False) -> None:
-        self._write("full-report" if is_full else "report", report)
+        self.post("full-report" if is_full else "report", report)
 
     def reports(self, ranks: Iterable[int], is_full: bool = False) -> dict[int, RankReport]:
-        return self._read("full-report" if is_full else "report", ranks)
+        return self.posts("full-report" if is_full else "report", ranks)
 
     def end_run(self, ending: Any) -> None:
         """Record how this rank has ended its latest run."""
-        self._write("ending", ending)
+        self.post("ending", ending)
         self.count("ended", add=1)
 
     def endings(self, ranks: Iterable[int]) -> dict[int, Any]:
-        return self._read("ending", ranks)
+        return self.posts("ending", ranks)
+
+    def post_status(self, job: str, status: Any) -> None:
+        self._without_prefix.set(status_key(job, self._rank), json.dumps(status))
+
+    def statuses(self, job: str, ranks: Iterable[int]) -> dict[int, Any]:
+        return read_present(self._without_prefix, {rank: status_key(job, rank) for rank in ranks})
+
+    def post(self, topic: str, value: Any) -> None:
+        """Replaces what this rank has posted on the topic before."""
+        self._store.set(f"{topic}/{self._rank}", json.dumps(value))
+
+    def posts(self, topic: str, ranks: Iterable[int]) -> dict[int, Any]:
+        """Of the ranks that have any."""
+        return read_present(self._store, {rank: f"{topic}/{rank}" for rank in ranks})
 
     def put(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
@@ -95,16 +124,22 @@ class ControlStore:
             self._store.compare_set(key, current, json.dumps([occasion, value]))
         return json.loads(current)[1]
 
+    def lower(self, key: str, value: list[int]) -> Any:
+        """The least value that any rank has given."""
+        while not (current := self._peek(key)) or json.loads(current) > value:
+            self._store.compare_set(key, current, json.dumps(value))
+        return json.loads(current)
+
     def declare(self, name: str, ranks: Sequence[int]) -> None:
         """Note which ranks this rank gave for its group of this name."""
-        self._write(f"declared/{json.dumps(name)}", ranks)
+        self.post(f"declared/{json.dumps(name)}", ranks)
 
     def withdraw_declaration(self, name: str) -> None:
         # A reader that has just seen the key would block if it were deleted.
-        self._write(f"declared/{json.dumps(name)}", None)
+        self.post(f"declared/{json.dumps(name)}", None)
 
     def declarations(self, name: str, ranks: Iterable[int]) -> dict[int, list[int]]:
-        declared = self._read(f"declared/{json.dumps(name)}", ranks)
+        declared = self.posts(f"declared/{json.dumps(name)}", ranks)
         return {rank: members for rank, members in declared.items() if members is not None}
 
     def clear_group(self, key: str, size: int, own_keys: Iterable[str]) -> None:
@@ -138,15 +173,3 @@ class ControlStore:
     def _peek(self, key: str) -> str:
         """Unlike `get`, it does not wait for a missing key. It leaves an empty value in its place."""
         return self._store.compare_set(key, "", "").decode()
-
-    def _write(self, topic: str, value: Any) -> None:
-        self._store.set(f"{topic}/{self._rank}", json.dumps(value))
-
-    def _read(self, topic: str, ranks: Iterable[int]) -> dict[int, Any]:
-        """Leaves out the ranks that have written nothing: reading a missing key would block."""
-        ranks = list(ranks)
-        keys = [f"{topic}/{rank}" for rank in ranks]
-        if keys and self._store.check(keys):
-            return dict(zip(ranks, map(json.loads, self._store.multi_get(keys)), strict=True))
-        half = len(ranks) // 2
-        return self._read(topic, ranks[:half]) | self._read(topic, ranks[half:]) if half else {}

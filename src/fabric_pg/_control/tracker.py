@@ -56,6 +56,10 @@ class PendingOp:
     def needs_one_peer(self) -> bool:
         return self.call.op == "recv" and len(self.peers) > 1
 
+    @property
+    def is_left_to_gpu(self) -> bool:
+        return self.is_on_gpu and self.timeout == math.inf
+
     def advance(self, seconds: float) -> None:
         self.waited += seconds
         if self.blocking or self.thread is not None:

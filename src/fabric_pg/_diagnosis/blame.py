@@ -11,6 +11,7 @@ from fabric_pg._diagnosis.messages import MOST_ROWS
 from fabric_pg._diagnosis.positions import record_call, record_earlier, tabulate
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import Comparison, OpRecord, Reports, for_display, record_error
+from fabric_pg._process.fates import Fate, describe_fate
 from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._text import clip, clip_alike
 from fabric_pg._transports.protocol import Call
@@ -49,6 +50,16 @@ def for_exception(rank: int, error: BaseException) -> Cause:
     if limit is not None and limit not in record["summary"]:
         return Cause(Reason.RESOURCE_LIMIT, (rank,), {"error": record, "limit": limit})
     return Cause(Reason.RAISED, (rank,), {"error": record})
+
+
+def for_deaths(fates: Mapping[int, Fate]) -> Cause:
+    """`fates` is by rank."""
+    texts = {rank: describe_fate(fate) for rank, fate in fates.items()}
+    if not any(texts.values()):
+        return Cause(Reason.DIED, tuple(fates))
+    known = [f"for rank {rank}, {text}" for rank, text in texts.items() if text][:MOST_ROWS]
+    fate = texts[min(texts)] if len(texts) == 1 else "; ".join(known)
+    return Cause(Reason.DIED_OF, tuple(fates), {"fate": fate})
 
 
 def for_departure(rank: int, call: OpRecord, reports: Reports) -> Cause | None:

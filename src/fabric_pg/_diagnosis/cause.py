@@ -2,8 +2,10 @@
 
 import functools
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from fabric_pg._diagnosis.messages import describe_fact, locate, name_processes
@@ -28,6 +30,8 @@ class Cause:
     op: str | None = None
     # The rank, host and pid of those at fault, if they are few and known.
     processes: Sequence[tuple[int, str, int]] = ()
+    # The path of the failure's record on this host. It does not travel.
+    record: str = field(default="", compare=False)
 
     @property
     def is_loss(self) -> bool:
@@ -46,12 +50,20 @@ class Cause:
         fields = {name: describe_fact(name, value, who) for name, value in self.facts.items()}
         return clip(self.reason.template.format(who=who, group=self.group, op=self.op, **fields), _LONGEST_MESSAGE)
 
+    @property
+    def full_message(self) -> str:
+        advice = f"\nFor all ranks' stacks: fabric-pg report {shlex.quote(self.record)}" if self.record else ""
+        return self.message + advice
+
     def error(self) -> CollectiveError:
         """A new exception each time, so that tracebacks do not pile up in one."""
-        return self.reason.error_class(self.message, ranks=self.ranks, group=self.group, op=self.op)
+        return self.reason.error_class(self.full_message, ranks=self.ranks, group=self.group, op=self.op)
 
     def with_processes(self, table: ProcessTable) -> "Cause":
         return replace(self, processes=self.processes or locate(self.ranks, table))
+
+    def recorded_in(self, path: Path) -> "Cause":
+        return replace(self, record=str(path))
 
     def encode(self) -> str:
         return json.dumps([self.reason.name, self.ranks, self.facts, self.group, self.op, self.processes])

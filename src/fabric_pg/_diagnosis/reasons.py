@@ -17,6 +17,7 @@ class Reason(enum.Enum):
 
     # The ranks at fault seem to be gone, so a recovery need not wait for them.
     DIED = PeerFailedError, "{who} died. Was it killed, perhaps for lack of memory, or did it crash?"
+    DIED_OF = PeerFailedError, "{who} died: {fate}."
     NO_HEARTBEAT = PeerFailedError, (
         "{who} froze or was cut off: no heartbeat for {seconds:g} s. "
         "For a debugger that stops all threads, set `heartbeat_timeout=None`."
@@ -113,6 +114,13 @@ class Reason(enum.Enum):
         "ranks disagree on which run comes next",
         "Has an exception ended a run on some of them alone? Call `recover()` on all, and agree on the next.",
     )
+    LAYOUTS_DIFFER = MismatchError, (
+        "the replicas of the model have different parameters or buffers at position {place}\n{table}\n"
+        "DDP pairs them by position, and so mixes them up. Is the model built from a set, or by rank?"
+    )  # fmt: skip
+    WEIGHTS_DIFFER = MismatchError, (
+        "the replicas of the model have diverged {when}, in {parameters}\nThese differ from each other: {sides}.\n{why}"
+    )  # fmt: skip
     NETWORKS_DIFFER = MismatchError, "{summary}\n{choices}{advice}"
 
     def __init__(self, error_class: type[CollectiveError], template: str) -> None:
@@ -122,4 +130,5 @@ class Reason(enum.Enum):
 LOSSES = frozenset((
     Reason.DIED, Reason.NO_HEARTBEAT, Reason.SIGTERM, Reason.LEFT, Reason.LEFT_RAISING, Reason.DISCONNECTED,
     Reason.STORE_HOST_LOST, Reason.LAUNCHER_LOST, Reason.EXITED_BETWEEN_RUNS, Reason.LOST_AT_LAUNCH, Reason.LEADER_LOST,
+    Reason.DIED_OF,
 ))  # fmt: skip

@@ -116,12 +116,14 @@ class AsyncCall:
 
 def await_foreign(control: ControlPlane, op: PendingOp, transfer: Transfer, seconds: float) -> None:
     """As in torch, a wait that runs out of its own `seconds` leaves the call as it is. Zero means no limit."""
-    if transfer.poll(0):
-        return
-    if seconds:
-        deadline = Deadline(seconds)
-        if not deadline.poll_until(lambda: transfer.poll(0) or control.has_failed):
+    start = control.journal.begin_wait()
+    try:
+        if transfer.poll(0):
+            return
+        if seconds and not Deadline(seconds).poll_until(lambda: transfer.poll(0) or control.has_failed):
             raise RuntimeError("Operation timed out!")
-    op.hold_thread()
-    with FailOnError(control, op):
-        await_transfer(control, transfer)
+        op.hold_thread()
+        with FailOnError(control, op):
+            await_transfer(control, transfer)
+    finally:
+        control.journal.end_wait(start, op.key, op.group, op.call)

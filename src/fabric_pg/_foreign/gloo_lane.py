@@ -60,6 +60,7 @@ class GlooLane(Lane):
             return self._monitored_barrier(invocation)
         if (operation := operations.read(invocation, self.members)) is None:
             return invocation.run()
+        self._note_if_bucket(operation, invocation)
         # A hook's callbacks may make calls, as PowerSGD's do. They must come before the next bucket on every rank.
         for hooked in list(self._hooked) if self._hooked and is_amid_backward() else ():
             hooked.finish_with_callbacks()
@@ -75,7 +76,7 @@ class GlooLane(Lane):
     def run(self, operation: Operation, caller: FrameType | None, invocation: Invocation | None = None) -> bool:
         """Make a blocking call. Returns False, with nothing done, if the caller must give it to torch instead."""
         queue, thread, call = self._queue, threading.get_ident(), self._describe(operation, caller)
-        is_nested, turn = self._runner == thread, None
+        is_nested, turn, start = self._runner == thread, None, self.control.journal.begin_wait()
         try:
             if is_nested:
                 self._finish_outer_call()
@@ -105,6 +106,8 @@ class GlooLane(Lane):
             # The members are no longer in step.
             self.control.fail_with(error)
             raise
+        finally:
+            self.control.journal.end_wait(start, self.key, self.members.name, call)
         if obstacle is not None and invocation is not None:
             raise obstacle
         return obstacle is None
@@ -253,6 +256,7 @@ class GlooLane(Lane):
         call = self._origins.describe("monitored_barrier", (), invocation.caller)
         op = PendingOp(self.members.name, self.key, call, self.members.ranks, math.inf, is_quiet=True, is_foreign=True)
         self._await_earlier_calls()
+        start = self.control.journal.begin_wait()
         try:
             self.control.begin(op)
             self.control.raise_if_failed()
@@ -262,6 +266,7 @@ class GlooLane(Lane):
             raise
         finally:
             self.control.tracker.end(op)
+            self.control.journal.end_wait(start, op.key, op.group, call)
 
 
 def _synchronize(operation: Operation) -> None:

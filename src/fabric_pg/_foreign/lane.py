@@ -7,10 +7,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fabric_pg._c10d.backends import Backend
 from fabric_pg._c10d.invocation import Invocation
+from fabric_pg._comm.counters import Counters
 from fabric_pg._comm.cuda import CheckMode
 from fabric_pg._comm.members import Members
+from fabric_pg._compat import is_amid_backward
 from fabric_pg._control.plane import SLICE, ControlPlane
 from fabric_pg._control.roll_call import roll_call_seconds
 from fabric_pg._control.tracker import PendingOp
@@ -31,6 +35,8 @@ LOOK_SECONDS = 0.5
 # Blocks until all members have come, and meanwhile calls its argument, which may raise. Also gives the
 # connection's key in the store.
 Connect = Callable[[Callable[[], None]], tuple[Transport | None, str]]
+# Gets a bucket of gradients in a backward pass, while it has this rank's values alone.
+BeforeReduction = Callable[[Tensor], None]
 
 
 class DetachedError(Exception):
@@ -48,6 +54,7 @@ class LaneSpec(NamedTuple):
     check: CheckMode
     # Without it, calls are not checked.
     connect: Connect | None
+    before_reduction: BeforeReduction
 
 
 class Lane(ABC):
@@ -63,7 +70,9 @@ class Lane(ABC):
         self.is_closed = False
         # The last collective call that was pending.
         self.latest: PendingOp | None = None
+        self.counters = Counters()
         self._origins = spec.origins
+        self._before_reduction = spec.before_reduction
         self._options = spec.backend.options
         self._connect = spec.connect
         self._entered = self.control.tracker.entered[self.key] = 0
@@ -104,6 +113,8 @@ class Lane(ABC):
         terms = (spec(tensors[0]), f"{'dst' if op == 'send' else 'src'}={rank}", *([f"tag={tag}"] if tag else []))
         call = self._origins.describe(op, terms, invocation.caller)
         self._origins.remember(members.name, call, None)
+        self.control.journal.note_call(members.name, call)
+        self.counters.add_call(tensors[0].numel() * tensors[0].element_size())
         peers = others if rank is None else (rank,)
         return PendingOp(members.name, self.key, call, peers, seconds, False, is_foreign=True, tag=tag)
 
@@ -111,13 +122,22 @@ class Lane(ABC):
         call = self._origins.describe(operation.op, operation.terms, caller)
         if operation.kind == "all_to_all":
             call.split(*operation.describe_pieces())
+        self.counters.add_call(operation.nbytes)
         return call
+
+    def _note_if_bucket(self, operation: Operation, invocation: Invocation) -> bool:
+        """Whether it is one of DDP's, or of a communication hook's."""
+        is_bucket = invocation.is_async and operation.op == "all_reduce" and is_amid_backward()
+        if is_bucket:
+            self._before_reduction(operation.tensor)
+        return is_bucket
 
     def _number(self, call: Call) -> None:
         """Call it under the lock that orders the calls."""
         self._entered += 1
         self._origins.remember(self.members.name, call, self._entered)
         self.control.tracker.entered[self.key] = self._entered
+        self.control.journal.note_call(self.members.name, call)
 
     def _begin(self, call: Call, invocation: Invocation | None, is_blocking: bool) -> PendingOp:
         members, seconds = self.members, (invocation and invocation.timeout) or self.timeout

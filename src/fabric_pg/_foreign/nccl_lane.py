@@ -1,7 +1,9 @@
 """The calls on an NCCL backend. They go to NCCL at once and as they are, and are checked beside it."""
 
 import contextlib
+import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +27,7 @@ from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane, LaneSpec
 from fabric_pg._foreign.nccl_checks import Checker, CollectiveChecker, MessageChecker
 from fabric_pg._foreign.origins import Caller, has_subject
 from fabric_pg._foreign.reach import reach_of
+from fabric_pg._foreign.stream_timer import StreamTimer
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 # No member can finish one of these before all have begun it.
@@ -34,11 +37,12 @@ _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 class NcclLane(Lane):
     """A call is pending until it is checked, which shows that all members have made it."""
 
-    def __init__(self, spec: LaneSpec, world: Transport | None, fence: StepFence) -> None:
+    def __init__(self, spec: LaneSpec, world: Transport | None, fence: StepFence, timer: StreamTimer) -> None:
         """`world` carries the checks of point-to-point calls, for which the members never all meet."""
         super().__init__(spec)
         check = spec.check
         self._fence = fence
+        self._timer = timer
         self._checks_first = check is True
         self._first_calls = FirstCalls(self.control)
         self._collectives = CollectiveChecker(self, self._with_transport, check is not False)
@@ -64,10 +68,13 @@ class NcclLane(Lane):
         holds_stream = not is_async and operation.op in _NEED_ALL and is_on_default_stream(device)
         if (op := self._enter(call, invocation, device, not is_claimed, holds_stream)) is None:
             return invocation.run()
+        if self._note_if_bucket(operation, invocation):
+            self._timer.time_end_of_backward(op, device)
         if self._checks_first and not is_async:
             self._collectives.await_checks()
         reach = Reach.TEMPORARIES if needs_fence else reach
-        result = self._launch(invocation, op, device, caller is not Caller.OURS, reach, is_claimed)
+        with contextlib.nullcontext() if is_async else self._timer.timing(op, device):
+            result = self._launch(invocation, op, device, caller is not Caller.OURS, reach, is_claimed)
         if needs_fence and not is_coalescing(invocation.group):
             if (work := invocation.work_in(result)) is not None:
                 wait_natively(work)
@@ -155,7 +162,10 @@ class NcclLane(Lane):
         # An aborted call ends as if it had succeeded.
         control.raise_if_failed()
         if is_claimed:
-            claim(invocation.work_in(result), _Waiter(control, op, reach))
+            claim(
+                invocation.work_in(result),
+                _Waiter(control, op, reach, functools.partial(self._timer.timing, op, device)),
+            )
         return result
 
     def _with_transport(self, op: PendingOp, use: Callable[[Transport, Callable[..., None]], None]) -> bool:
@@ -175,7 +185,10 @@ class NcclLane(Lane):
 class _Waiter:
     """The claimant of a native work. From its wait on, the program may use the call's results."""
 
-    def __init__(self, control: ControlPlane, op: PendingOp, reach: Reach) -> None:
+    def __init__(
+        self, control: ControlPlane, op: PendingOp, reach: Reach, timing: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._timing = timing
         self._control = control
         self._op = op
         control.unconfirmed.add_async(self, reach)
@@ -183,7 +196,8 @@ class _Waiter:
     def wait(self, work: NativeWork, timeout: timedelta) -> bool:
         self._note_wait()
         try:
-            return wait_natively(work, timeout)
+            with self._timing():
+                return wait_natively(work, timeout)
         finally:
             if self._control.has_failed:
                 with self._control.failure.delivering():

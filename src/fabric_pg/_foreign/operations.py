@@ -43,6 +43,13 @@ class Operation:
         return self.results[0] if self.results else _listed(self.given if self.given is not None else [])[0]
 
     @property
+    def nbytes(self) -> int:
+        """Of what this member gives or of what it takes, whichever is larger. Sparse tensors count as nothing."""
+        sides = [self.results] if self.given is self.taken else [self.given, self.taken]
+        dense = ((tensor for tensor in _listed(side) if not tensor.is_sparse) for side in sides if side is not None)
+        return max(sum(tensor.numel() * tensor.element_size() for tensor in side) for side in dense)
+
+    @property
     def is_bare(self) -> bool:
         """Whether its request has one buffer at most, which is the tensor's own memory."""
         if self.kind in ("all_reduce", "broadcast"):

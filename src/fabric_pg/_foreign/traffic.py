@@ -27,9 +27,10 @@ from fabric_pg._diagnosis.positions import record_earlier
 from fabric_pg._diagnosis.records import RankReport
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.gloo_lane import GlooLane
-from fabric_pg._foreign.lane import Connect, Lane, LaneSpec
+from fabric_pg._foreign.lane import BeforeReduction, Connect, Lane, LaneSpec
 from fabric_pg._foreign.nccl_lane import NcclLane
 from fabric_pg._foreign.origins import Origins
+from fabric_pg._foreign.stream_timer import StreamTimer
 from fabric_pg._foreign.symptoms import Symptoms
 from fabric_pg._process.stacks import ProgramThread, threads_at_work
 from fabric_pg._process.threads import OtherThreads
@@ -68,11 +69,15 @@ class Connections(Protocol):
 class Traffic:
     """The door's handler for one generation. After a failure it stays, so that the aborted groups raise the cause."""
 
-    def __init__(self, control: ControlPlane, scope: Scope, origins: Origins, fence: StepFence) -> None:
+    def __init__(
+        self, control: ControlPlane, scope: Scope, origins: Origins, fence: StepFence, before_reduction: BeforeReduction
+    ) -> None:
         self.origins = origins
         self.symptoms = Symptoms(control, lambda: [lane.latest for lane in self.lanes() if lane.latest])
         self.program = ProgramThread()
+        self.stream_timer = StreamTimer(control.journal)
         self._control = control
+        self._before_reduction = before_reduction
         self._scope = scope
         self._fence = fence
         self._connections: Connections | None = None
@@ -220,8 +225,12 @@ class Traffic:
         # Unchecked, a transport over the network would have nothing to add to the group's own Gloo.
         needs_network = is_nccl(backend) or connections.check is not False
         connect = connections.connector_for_torch(members, key, timeout, needs_network)
-        spec = LaneSpec(control, self.origins, members, key, backend, connections.check, connect)
-        return NcclLane(spec, connections.world_transport(), self._fence) if is_nccl(backend) else GlooLane(spec)
+        spec = LaneSpec(
+            control, self.origins, members, key, backend, connections.check, connect, self._before_reduction
+        )
+        if is_nccl(backend):
+            return NcclLane(spec, connections.world_transport(), self._fence, self.stream_timer)
+        return GlooLane(spec)
 
     def _close_lanes_of_destroyed_groups(self, connections: Connections) -> None:
         """torch does not tell when a group is destroyed. A program that keeps making groups comes here often enough."""

@@ -1,5 +1,6 @@
 """The hooks on the places where the results of collectives become lasting: optimizer steps and checkpoints."""
 
+import contextlib
 import functools
 import io
 import os
@@ -27,7 +28,7 @@ def optimizer_step(hook: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any
     else:
         _before_update(hook)
     result = hook.trace_original(optimizer, *args, **kwargs)
-    _after_update(hook)
+    _after_update(hook, optimizer)
     return result
 
 
@@ -39,8 +40,10 @@ def save_checkpoint(hook: Hook, *args: Any, **kwargs: Any) -> Any:
         return None
     if runtime.failure is None or runtime.fence.is_model_in_doubt:
         runtime.fence.wait(is_thorough=True)
+    # The ranks need not come to the `on_exception` hooks together.
+    insight = None if getattr(hook.owner, "interrupted", False) else runtime.insight
     # A sharded model is gathered on the way.
-    with runtime.fence.confirming_calls():
+    with insight.saving_checkpoint() if insight else contextlib.nullcontext(), runtime.fence.confirming_calls():
         return hook.original(*args, **kwargs)
 
 
@@ -89,5 +92,7 @@ def _before_update(hook: Hook) -> None:
 
 
 @not_compiled
-def _after_update(hook: Hook) -> None:
+def _after_update(hook: Hook, optimizer: Any) -> None:
     hook.runtime.fence.end_update()
+    if insight := hook.runtime.insight:
+        insight.end_step(optimizer)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabric_pg._lightning import exception_saves
+from fabric_pg._lightning import exception_saves, progress
 from fabric_pg._lightning.checkpoints import guard_torch_save
 from fabric_pg._lightning.children import supervise_children
 from fabric_pg._lightning.data_parallel import shard_samplers
@@ -64,6 +64,7 @@ def setup_environment(hook: Hook) -> None:
         shard_samplers(runtime, strategy)
         _describe_calls(runtime, hook.owner)
     if runtime.size > 1:
+        progress.begin_run(hook.plugin, hook.owner)
         _guard_results(hook, is_on_gpus=strategy.root_device.type == "cuda" and is_in_sequence)
 
 
@@ -73,8 +74,9 @@ def launch(hook: Hook, function: Any, *args: Any, **kwargs: Any) -> Any:
     _count_run(hook.owner.strategy)
     try:
         result = hook.original(function, *args, **kwargs)
-        runtime.fence.wait_unless_told()
+        _end_run(runtime)
     except BaseException as error:
+        _note_exception(runtime)
         runs.note_launch_raised(runtime)
         if not runs.leaves_ranks_in_step(runtime, error, is_worker(hook.owner)):
             runtime.report(error, close=True, is_done=True)
@@ -123,9 +125,10 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     try:
         with stopping_on_sigterm(hook.plugin, trainer):
             result = hook.original(*args, **kwargs)
-        runtime.fence.wait_unless_told()
+        _end_run(runtime)
     except BaseException as error:
         runtime.fence.wait_before_failing()
+        _note_exception(runtime)
         end_worker_on_sigterm(runtime, trainer, error)
         # The Tuner ends its trial runs with an exception.
         if not is_failure(error) or isinstance(error, internal(trainer, "utilities.exceptions._TunerExitException")):
@@ -136,6 +139,17 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise
     runs.finish_run(runtime)
     return result
+
+
+def _end_run(runtime: Runtime) -> None:
+    runtime.fence.wait_unless_told()
+    if insight := runtime.insight:
+        insight.end_run()
+
+
+def _note_exception(runtime: Runtime) -> None:
+    if insight := runtime.insight:
+        insight.note_exception()
 
 
 def _guard_results(hook: Hook, is_on_gpus: bool) -> None:

@@ -92,6 +92,11 @@ NAMES = (
     Names("torch.distributed.fsdp", "FullyShardedDataParallel._handle"),
     Names("torch.distributed.fsdp._common_utils", "HandleTrainingState.IDLE TrainingState.IDLE"),
     Names("torch.distributed.fsdp._flat_param.FlatParamHandle", "_prefetched _training_state reshard"),
+    # For the first NaN, which is looked for only where that can be done.
+    Names("torch", "_foreach_norm Tensor._values amp.GradScaler._scale", _optional),
+    Names("torch.distributed.fsdp", "FullyShardedDataParallel._is_root", _optional),
+    Names("torch.distributed.fsdp._flat_param.FlatParameter", "_fqns _is_padding_mask _numels_with_padding", _optional),
+    Names("torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam", "_param_fqn", _optional),
     # Lightning.
     *(
         Names(f"{package}.{module}", attributes)
@@ -103,6 +108,7 @@ NAMES = (
     ),
     Names(_FABRIC, f"fabric._do_nothing {_LAUNCHER}._ChildProcessObserver._child_processes"),
     Names(_TRAINER, "LightningModule._current_fx_name Trainer._active_loop trainer.call._interrupt"),
+    Names(_TRAINER, "strategies.DDPStrategy._model_averaging_period", _optional),
     Names(_TRAINER, "loops.fit_loop._FitLoop._can_stop_early"),
     Names(f"{_TRAINER}.trainer.connectors", "logger_connector.result._ResultMetric._computed"),
     Names(f"{_TRAINER}.trainer.connectors", "signal_connector._SignalConnector.received_sigterm"),
@@ -117,6 +123,8 @@ _HOLDERS = {
     "<launcher's observer thread>": [f"{_FABRIC}.{_LAUNCHER}._ChildProcessObserver"],
     "<module that uses it>": [f"{_FABRIC}.fabric", f"{_TRAINER}.trainer.connectors.data_connector"],
     "<checkpoint callback>": [f"{_TRAINER}.callbacks.ModelCheckpoint"],
+    "<FSDP 1 module>": ["torch.distributed.fsdp._runtime_utils"],
+    "<FSDP 2 module>": ["torch.distributed.fsdp._fully_shard._fsdp_param_group"],
     "<NCCL class>": [f"{_NATIVE}.ProcessGroupNCCL"],
     "<nccl2 class>": [f"{_NATIVE}.ProcessGroupNCCL2", f"{_NATIVE}.ProcessGroupNCCLLazy"],
     "<result module>": [f"{_TRAINER}.trainer.connectors.logger_connector.result"],
@@ -124,12 +132,15 @@ _HOLDERS = {
     "<torch's native module>": [_NATIVE],
     "<Trainer package>": [_TRAINER],
     **{name: [f"{_NATIVE}.{name}"] for name in ("Backend", "ProcessGroup", "ProcessGroupGloo")},
+    "dataloader": ["torch.utils.data.dataloader"],
     "distributed": ["torch.distributed"],
     "distributed_c10d": [_C10D],
     "fabric": [f"{_FABRIC}.Fabric"],
+    "grad_scaler": ["torch.amp.grad_scaler"],
     "rank_zero": ["lightning_utilities.core.rank_zero"],
     "rank_zero_only": [f"{_FABRIC}.utilities.rank_zero.rank_zero_only"],
     "serialization": ["torch.serialization"],
+    "sharded_grad_scaler": ["torch.distributed.fsdp.sharded_grad_scaler"],
     "strategy": _STRATEGIES,
     "strategy.cluster_environment": [f"{_FABRIC}.plugins.environments.ClusterEnvironment"],
     "strategy.precision_plugin": [f"{_TRAINER}.plugins.Precision"],
@@ -152,6 +163,8 @@ _NEEDED_IF: dict[Patch, Callable[[], bool]] = {
     Patch.ADVANCE: lambda: release_of("lightning") < (2, 5, 2),
     Patch.NCCL2_CONSTRUCTOR: _has_nccl2,
     Patch.SIT_OUT_SPLIT: dist.is_nccl_available,
+    **dict.fromkeys([Patch.NEXT_BATCH, Patch.WRITE_FILE, Patch.SCALE, Patch.SHARDED_SCALE], _optional),
+    **dict.fromkeys([Patch.FSDP1_REDUCE, Patch.FSDP1_REDUCE_WHOLE, Patch.FSDP2_REDUCE], _optional),
     # An older torch may lack these, and with them that way to connect.
     **dict.fromkeys([Patch.SPLIT_BACKEND, Patch.SPLIT_GROUP], _since_torch(2, 16)),
 }

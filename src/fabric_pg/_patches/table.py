@@ -52,12 +52,12 @@ class Patch(enum.Enum):
     ALL_GATHER = "lightning", "strategy.all_gather", "Raises the job's failure, and takes a named group."
     ALL_REDUCE = "lightning", "strategy.all_reduce", "Raises the job's failure, and takes a named group. For Fabric."
     REDUCE = "lightning", "strategy.reduce", "Raises the job's failure, and takes a named group. For a Trainer."
-    SETUP_MODULE = "lightning", "strategy.setup_module", "Applies `data_parallel`."
+    SETUP_MODULE = "lightning", "strategy.setup_module", "Applies `data_parallel`, and compares the replicas."
     SETUP_MODEL = "lightning", "strategy._setup_model", "A Trainer's counterpart of `setup_module`."
     SETUP = "lightning", "strategy.setup", "Keeps evaluation from overwriting shards under `data_parallel`."
     BACKWARD = "lightning", "strategy.backward", "Notes its line, and on request confirms its gradients."
     PRECISION_BACKWARD = "lightning", "strategy.precision_plugin.backward", "A Trainer's counterpart of `backward`."
-    OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "On request, keeps an aborted call's data out of a step."
+    OPTIMIZER_STEP = "lightning", "strategy.optimizer_step", "Counts it. On request, keeps an aborted call's data out."
     SAVE_CHECKPOINT = "lightning", "strategy.save_checkpoint", "Keeps an aborted NCCL call's data out of a file."
     REMOVE_CHECKPOINT = "lightning", "strategy.remove_checkpoint", "Keeps the old file if the new one was refused."
     TRAINING_STEP = "lightning", "strategy.training_step", "To save on an exception. Keeps a copy of the buffers."
@@ -88,6 +88,11 @@ class Patch(enum.Enum):
     )  # fmt: skip
     ADVANCE = "lightning", "trainer.fit_loop.epoch_loop.advance", "Before 2.5.2. Stops all ranks before the same step."
     EPOCH_END = "lightning", "trainer.fit_loop.on_advance_end", "Stops all ranks at the end of the same epoch."
+
+    # A Trainer's progress, in `_lightning/progress.py`.
+    EPOCH = "lightning", "trainer.fit_loop.advance", "Compares the replicas at the end of each epoch."
+    BEFORE_FETCH = "lightning", "trainer.fit_loop.epoch_loop._on_before_fetch", "Times the wait for a batch."
+    AFTER_FETCH = "lightning", "trainer.fit_loop.epoch_loop._on_after_fetch", "The end of that wait."
 
     # Launch, `data_parallel` and recovery.
     OBSERVER = (
@@ -137,6 +142,19 @@ class Patch(enum.Enum):
     OPEN_FILE = "torch", "serialization._open_zipfile_writer", (
         "From the first run on GPUs on. `torch.save` writes no data of an aborted NCCL call."
     )  # fmt: skip
+
+    # While a job of several ranks is open. `_insight/probes.py` has the replacements, and does without any that fails.
+    NEXT_BATCH = (
+        "torch",
+        "dataloader._BaseDataLoaderIter.__next__",
+        "Times the wait for a batch, and sees an epoch end.",
+    )
+    WRITE_FILE = "torch", "serialization._save", "Times `torch.save`, which makes no rank a straggler."
+    SCALE = "torch", "grad_scaler.GradScaler.scale", "The overflows that a gradient scaler provokes are no first NaN."
+    SHARDED_SCALE = "torch", "sharded_grad_scaler.ShardedGradScaler.scale", "The same for FSDP's scaler."
+    FSDP1_REDUCE = "torch", "<FSDP 1 module>._reduce_grad", "Looks for a NaN before the reduction spreads it."
+    FSDP1_REDUCE_WHOLE = "torch", "<FSDP 1 module>._reduce_grad_no_shard", "The same for a model that is not sharded."
+    FSDP2_REDUCE = "torch", "<FSDP 2 module>.foreach_reduce", "The same for FSDP 2."
 
     ALLREDUCE = "torch", "<torch's native module>.ProcessGroup.allreduce", (
         "On the class, with the door. A blocking call on one plain tensor goes to the door without the dispatcher."

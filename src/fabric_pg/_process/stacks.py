@@ -24,6 +24,7 @@ _BYSTANDERS = (
 )  # fmt: skip
 # Of all our threads, it alone runs the program's code.
 _CALLBACK_THREAD = "fabric_pg-callback"
+_MOST_THREADS, _MOST_FRAMES, _LIBRARY_FRAMES = 3, 16, 3
 
 _reading = threading.RLock()
 # A child would inherit it locked.
@@ -74,6 +75,14 @@ class ProgramThread:
     def line(self) -> str:
         return next(map(line_of, filter(is_users, self._stack())), "")
 
+    def describe(self) -> tuple[str, dict[str, list[str]]]:
+        """Its line, and by name the stacks of the threads at work, this one first."""
+        stacks = _stacks()
+        names = _at_work(stacks)
+        idents = [self.ident, *(ident for ident in names if ident != self.ident)][:_MOST_THREADS]
+        line = next(map(line_of, filter(is_users, stacks.get(self.ident, []))), "")
+        return line, {names.get(ident, "the program"): _abridge(stacks.get(ident, [])) for ident in idents}
+
     def innermost_module(self) -> str:
         return next(map(module_of, self._stack()), "")
 
@@ -83,13 +92,27 @@ class ProgramThread:
 
 def threads_at_work() -> dict[int, str]:
     """The names of the threads that might yet make a collective call. Any that is not known to be harmless counts."""
+    return _at_work(_stacks())
+
+
+def _at_work(stacks: dict[int, list[FrameType]]) -> dict[int, str]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
     return {
         ident: names.get(ident, "a native thread")
-        for ident, stack in _stacks().items()
+        for ident, stack in stacks.items()
         if ident == main or names.get(ident) == _CALLBACK_THREAD or not _is_bystander(stack)
     }
+
+
+def _abridge(stack: list[FrameType]) -> list[str]:
+    """The user's frames and the innermost few of the libraries', as in a traceback, with the innermost last."""
+    frames = [frame for frame in stack if module_of(frame).partition(".")[0] != "fabric_pg"]
+    if (outer := next((frame for frame in stack if module_of(frame) != "threading"), None)) not in (None, *frames):
+        # One of our waits.
+        frames = frames[stack.index(outer) :]
+    kept = [frame for depth, frame in enumerate(frames) if depth < _LIBRARY_FRAMES or is_users(frame)][:_MOST_FRAMES]
+    return [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in reversed(kept)]
 
 
 def _is_bystander(stack: list[FrameType]) -> bool:

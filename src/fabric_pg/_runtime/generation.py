@@ -18,6 +18,7 @@ from fabric_pg._c10d.abort import REAP_SECONDS
 from fabric_pg._c10d.backends import timeout_of
 from fabric_pg._c10d.intercept import GlooRequest, intercepting_gloo
 from fabric_pg._comm.communicator import Communicator
+from fabric_pg._comm.counters import Counters, WaitTimer
 from fabric_pg._comm.fence import StepFence
 from fabric_pg._comm.plan import Plan
 from fabric_pg._control.departure import sign_off
@@ -32,6 +33,7 @@ from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._foreign.traffic import Traffic
+from fabric_pg._insight.insight import Insight
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
@@ -75,7 +77,9 @@ class Generation:
         origins: Origins,
         request_stop: Callable[[], None],
         on_exit: Callable[[BaseException | None], None],
+        job: str,
     ) -> None:
+        """After a recovery, `job` is the name that the first generation's insight gave it."""
         self.spec, self.settings = spec, settings
         self.number = 0 if spec.handover is None else spec.handover.generation
         self.network: GlooNetwork | None = None
@@ -85,7 +89,7 @@ class Generation:
         self._factory: GroupFactory | None = None
         self._step_barrier: Communicator | None = None
         self._exchanges = 0
-        self._is_closed = False
+        self._is_closed = self._is_recovering = False
         self._closing = threading.RLock()
         self._until_closed = contextlib.ExitStack()
         store = spec.store if spec.size > 1 else None
@@ -99,12 +103,13 @@ class Generation:
             lambda report: self.traffic.describe_program(report),
         )
         self.fence = StepFence(control, self._await_checks, always_guards_steps=settings.check is True)
-        self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence)
+        self.insight = insight = Insight(control, settings.on_divergence, settings.report_dir, job)
+        self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence, insight.before_reduction)
         self.stop_agreement = StopAgreement(control)
         self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)
-        responders = [self.stop_agreement.respond, self.run_end.respond]
+        responders = [self.stop_agreement.respond, self.run_end.respond, insight.respond]
         self.supervisor = Supervisor(control, self.traffic, settings, request_stop, responders, self.process_groups)
-        self.rendezvous = Rendezvous(control, settings, self.supervisor)
+        self.rendezvous = Rendezvous(control, settings, self.supervisor, insight)
         has_work_at_exit = spec.size > 1 or settings.on_abort or spec.default_group == "owned"
         self._exit_hook = ExitHook(on_exit) if has_work_at_exit else None
 
@@ -189,7 +194,8 @@ class Generation:
         comm = self._step_barrier
         assert comm.cpu is not None
         call = Call("the Trainer's barrier before a step", source=calling_line(), moment=self.traffic.origins.moment())
-        comm.cpu.run(Plan(call, Request("barrier"), lambda: None), comm.timeout)
+        with WaitTimer(self.control, Counters(), comm.key, WORLD, call):
+            comm.cpu.run(Plan(call, Request("barrier"), lambda: None), comm.timeout)
 
     def device_mesh(self) -> DeviceMesh:
         assert self.network is not None
@@ -223,6 +229,10 @@ class Generation:
         self.control.fail_with(error)
         state.mark_delivered()
         return failure
+
+    def close_for_recovery(self) -> None:
+        self._is_recovering = True
+        self.close()
 
     def close(self, error: BaseException | None = None, is_done: bool = False, is_exiting: bool = False) -> None:
         """A second call only waits for the first."""
@@ -291,13 +301,14 @@ class Generation:
         control, failure = self.control, self.control.failure
         # Python has just printed torch's error, which names nobody.
         if error is not None and self.fail_because_of(error) and is_exiting and failure.cause is not None:
-            log.error("The cause: %s: %s", failure.cause.reason.error_class.__name__, failure.cause.message)
+            log.error("The cause: %s: %s", failure.cause.reason.error_class.__name__, failure.cause.full_message)
         # In a `finally` block this may be a failure, and in an `except` block it may be none.
         handling = sys.exc_info()[1]
         handled = record_error(handling) if handling is not None and is_failure(handling) else None
         has_used_nccl = any(comm.cuda and comm.cuda.was_used for comm in self._comms())
         deadline = Deadline(self.settings.teardown_timeout)
         try:
+            self.insight.settle()
             if is_exiting and control.store_host == control.rank and not control.has_failed:
                 # It would stay for the late ranks anyway, but with no warning and no timeout.
                 with contextlib.suppress(CollectiveError):
@@ -316,7 +327,7 @@ class Generation:
         # NCCL calls return before they are known to be right, and no later call is left to say otherwise.
         if (has_used_nccl or is_done) and not is_exiting:
             raise failure.cause.error()
-        log.error("The job has failed: %s", failure.cause.message)
+        log.error("The job has failed: %s", failure.cause.full_message)
         if is_exiting:
             set_exit_code(1)
 
@@ -330,6 +341,7 @@ class Generation:
         self.rendezvous.close()
         self._until_closed.close()
         if not has_failed and control.worker is not None:
+            self.insight.sign_off()
             report = control.full_report() if is_done else control.tracker.report()
             # Another thread, as that of `async_save`, may go on with its calls through torch alone.
             has_finished = is_done and (is_exiting or len(threads_at_work()) <= 1)
@@ -348,6 +360,10 @@ class Generation:
         self._factory = self._step_barrier = None
         self.process_groups.close(deadline, has_failed, is_exiting)
         self.supervisor.release_backstop()
+        if not self._is_recovering:
+            # The process may end next.
+            control.await_record(deadline.remaining)
+        self.insight.close()
         log.debug("Rank %d has closed its groups.", control.rank)
         store, self.spec = self.spec.store, replace(self.spec, store=None)
         if store is not None and client is not None and control.store_host == control.rank:

@@ -145,6 +145,7 @@ class GroupFactory:
         self.control.failure.await_abort(deadline)
         for key in (*(comm.key for comm in comms), *(key for lane in lanes for key in (lane.key, lane.store_key))):
             self.control.tracker.forget_group(key)
+            self.control.journal.forget_group(key)
             self._network.abort_handles.drop(key)
         self.control.submit(functools.partial(self._clear_store, comms, lanes))
         self._disconnect(comms, deadline, lanes)

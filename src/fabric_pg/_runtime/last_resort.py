@@ -57,7 +57,7 @@ class LastResort:
         control, cause = self._control, self._control.failure.cause
         assert cause is not None
         exit_with(
-            f"fabric_pg.{cause.reason.error_class.__name__}: {cause.message}\n"
+            f"fabric_pg.{cause.reason.error_class.__name__}: {cause.full_message}\n"
             f"{describe_ranks([control.rank], control.processes)} is still stuck at {self._traffic.program.line()}, "
             f"{self._seconds:g} s after the abort (`teardown_timeout`), and exits. Its threads:\n"
         )

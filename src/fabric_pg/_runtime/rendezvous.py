@@ -11,6 +11,7 @@ from fabric_pg._control.waiting import FailOnError, meet, require_equal, trackin
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._elastic.membership import Member, Membership
+from fabric_pg._insight.insight import Insight
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
 from fabric_pg._network.ports import Address, reserve
@@ -27,7 +28,8 @@ _ARRIVAL_SECONDS = 10.0
 class Rendezvous:
     """One rank's part. Every rank calls `meet`, and in a job's first generation then `choose_network`."""
 
-    def __init__(self, control: ControlPlane, settings: Settings, supervisor: Supervisor) -> None:
+    def __init__(self, control: ControlPlane, settings: Settings, supervisor: Supervisor, insight: Insight) -> None:
+        self._insight = insight
         self._control = control
         self._settings = settings
         self._supervisor = supervisor
@@ -56,10 +58,13 @@ class Rendezvous:
         with tracking(control, op):
             if is_first:
                 supervisor.start(spec)
+            if spec.store is not None and spec.size > 1:
+                self._insight.open(spec.store, 0 if spec.handover is None else spec.handover.generation)
             absentees = _Absentees(control, spec, op, self._settings.heartbeat_timeout)
             own = [ProcessId.of_this_process(), self._settings.shared_part(), f"{spec.size} ranks"]
             values = meet(control, op, own, absentees.check if is_first else None)
         control.set_processes(ProcessTable(control.rank, {rank: ProcessId(*row[0]) for rank, row in values.items()}))
+        self._insight.watch_processes()
         require_equal(control, Reason.WORLD_SIZES_DIFFER, {rank: row[2] for rank, row in values.items()}, op)
         require_equal(control, Reason.SETTINGS_DIFFER, {rank: row[1] for rank, row in values.items()}, op)
         if is_first:

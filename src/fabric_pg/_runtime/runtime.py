@@ -20,6 +20,7 @@ from fabric_pg._elastic.membership import Membership
 from fabric_pg._errors import GroupClosedError
 from fabric_pg._foreign.direct import DirectCalls
 from fabric_pg._foreign.origins import Origins
+from fabric_pg._insight.insight import Insight
 from fabric_pg._network.ports import Address, PortHolder
 from fabric_pg._ops import in_place
 from fabric_pg._process.clock import Deadline
@@ -188,7 +189,7 @@ class Runtime:
 
     def end_generation(self) -> None:
         self._enter(State.RECOVERING)
-        self.current.close()
+        self.current.close_for_recovery()
 
     def _start_generation(self, spec: WorldSpec) -> None:
         last, settings = self.generation, self.settings
@@ -207,7 +208,8 @@ class Runtime:
             settings = settings.renumbered(self.membership.ranks_of)
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
-        generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit)
+        job = last.insight.job if last is not None and spec.handover is not None else ""
+        generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit, job)
         self._origins.forget_calls()
         with self._state_lock:
             self.generation, self.own_group = generation, WORLD
@@ -330,6 +332,11 @@ class Runtime:
     def fence(self) -> StepFence:
         """Without peers, or after an orderly end, one that nothing concerns."""
         return self.current.fence if self.size > 1 and self.is_open_or_failed else idle_fence()
+
+    @property
+    def insight(self) -> Insight | None:
+        """None without peers, or unless the job is open."""
+        return self.current.insight if self.size > 1 and self.is_open else None
 
     def abandon_late_ranks(self) -> None:
         """Fail the job if some ranks are still in the run that an exception has ended here."""

@@ -1,14 +1,16 @@
 """What a collective was constructed with, checked."""
 
+import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast, get_args
 
 from fabric_pg._arguments import as_backend, as_name, as_optional_seconds, as_ranks, as_seconds, require_in_world
 from fabric_pg._c10d.backends import require_backend
 from fabric_pg._comm.cuda import CheckMode
 from fabric_pg._control.tracker import WORLD
+from fabric_pg._insight.insight import OnDivergence
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._runtime.abort_steps import Step
 from fabric_pg._runtime.mesh import as_mesh, groups_of, solve
@@ -35,6 +37,8 @@ class Settings:
     stop_signals: tuple[int, ...]
     check: CheckMode
     on_abort: tuple[Step, ...]
+    on_divergence: OnDivergence
+    report_dir: str | None
     network: NetworkOptions
 
     @classmethod
@@ -52,10 +56,14 @@ class Settings:
         warn_after: Any = 60,
         stop_signals: Any = (),
         on_abort: Any = (),
+        on_divergence: Any = "warn",
+        report_dir: Any = None,
         **network: Any,
     ) -> "Settings":
         if not isinstance(check, bool) and check != "auto":
             raise ValueError(f"`check` must be 'auto', True or False, not {check!r}.")
+        if not isinstance(on_divergence, str) or on_divergence not in get_args(OnDivergence):
+            raise ValueError(f"`on_divergence` must be 'warn', 'raise' or 'ignore', not {on_divergence!r:.200}.")
         settings = cls(
             groups={} if groups is None else _as_groups(groups),
             mesh={} if mesh is None else as_mesh(mesh),
@@ -68,6 +76,8 @@ class Settings:
             stop_signals=_as_signals(stop_signals),
             check=check,
             on_abort=_as_steps(on_abort),
+            on_divergence=cast(OnDivergence, on_divergence),
+            report_dir=None if report_dir is None else _as_folder(report_dir),
             network=NetworkOptions.parse(**network),
         )
         for name in (*settings.mesh, *settings.groups):
@@ -118,6 +128,14 @@ def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:
     if not isinstance(value, Mapping):
         raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r:.200}.")
     return {as_name("groups key", name): as_ranks(f"groups[{name!r}]", value[name]) for name in value}
+
+
+def _as_folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"`report_dir` must be the path of a folder, or None, not {value!r:.200}.")
+    if not (path := os.fsdecode(value)).strip() or "\0" in path or "://" in path:
+        raise ValueError(f"`report_dir` must be the path of a local folder, or None, not {value!r:.200}.")
+    return path
 
 
 def _as_signals(value: Any) -> tuple[int, ...]:

@@ -62,6 +62,7 @@ class SigtermHandler:
             control.request(control.poll_failure, Deadline(_LOOK_SECONDS))
         if not control.has_failed:
             control.fail(Cause(Reason.SIGTERM, (control.rank,)))
+            control.await_record(_LOOK_SECONDS)
         else:
             clock.sleep((self._after_close or Deadline(self._grace)).remaining)
             # It counts from a little later, and a stuck rank must not die without a word.
