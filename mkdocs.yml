@@ -15,6 +15,8 @@ nav:
   - troubleshooting.md
   - plugin.md
   - checks.md
+  - insight.md
+  - commands.md
   - groups.md
   - operations.md
   - failures.md

@@ -64,7 +64,7 @@ def on_ranks(function, size, accelerator="cpu"):
         # Each rank poses as a host, so that NCCL lets them share one GPU.
         os.environ.update({name: str(value) for name, value in place.items()}, NCCL_HOSTID=str(rank))
         torch.set_num_threads(1)
-        fabric = L.Fabric(accelerator, "ddp", devices=1, num_nodes=size, plugins=TorchCollective())
+        fabric = L.Fabric(accelerator=accelerator, strategy="ddp", devices=1, num_nodes=size, plugins=TorchCollective())
         result = fabric.launch(function)
         if rank == 0:
             results.put(result)
@@ -135,8 +135,9 @@ def cost_of(fabric, width, layers, turns):
             ratios.append(with_it / statistics.median(seconds_for(5)))
     parameters, error = sum(one.numel() for one in net.parameters()), statistics.stdev(ratios) / len(ratios) ** 0.5
     return (
-        f"{parameters / 1e6:.1f}M parameters in {4 * layers} tensors, batch {len(batch[0])}, {whole / 0.3:.0f} ms a step: "
-        f"{sum(spent) / whole:.2%} of processor time; side by side {statistics.median(ratios) - 1:+.1%} ± {error:.1%}"
+        f"{parameters / 1e6:.1f}M parameters in {4 * layers} tensors, batch {len(batch[0])}, "
+        f"{whole / 0.3:.0f} ms a step: {sum(spent) / whole:.2%} of processor time; "
+        f"side by side {statistics.median(ratios) - 1:+.1%} ± {error:.1%}"
     )
 
 

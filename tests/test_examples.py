@@ -84,6 +84,13 @@ def test_the_failure_tour(tmp_path):
     assert re.search(r"MismatchError: ranks disagree on collective \d+ of the default group\n.*self.log", output)
 
 
+@pytest.mark.slow
+def test_the_slow_loader_and_the_drifting_replica_are_named(tmp_path):
+    code, output = python(ROOT / "examples/slow_and_drifting.py", cwd=tmp_path)
+    assert code == 0, output
+    assert re.search(r"diverged between step 32 and step 64.*rank 0 +lr=0.01.*Rank 2 .* loading data", output, re.S)
+
+
 def survive(folder, *arguments):
     code, output = python(ROOT / "examples/survive.py", "--steps=70", "--folder", folder, *arguments, cwd=folder.parent)
     return code, re.findall(r"from step \d+ on \d", output), re.findall(r"with weights (\w+)", output)

@@ -8,10 +8,12 @@ import socket
 
 import psutil
 import pytest
-from harness import die, endings_of_processes
-from insight import command, in_background, launched, wait_until
+from harness import die, endings_of_processes, in_processes
+from insight import Module, command, in_background, launched, wait_until
+from models import new_trainer
 from running import fresh_python
 
+from fabric_pg import TorchCollective
 from fabric_pg._cli import main, top
 from fabric_pg._cli.console import lines_of
 from fabric_pg._process.processes import namespace
@@ -92,12 +94,24 @@ def test_a_job_that_was_killed_whole_is_stale(job, tmp_path, capsys):
     assert "is stale" in one_line(capsys, "top", tmp_path / "reports")
 
 
+@pytest.mark.slow
+def test_the_trainers_of_one_program_are_one_job(tmp_path):
+    def work(rank):
+        trainers = [new_trainer(plugin=TorchCollective(report_dir=tmp_path)) for _ in range(2)]
+        for trainer in trainers:
+            trainer.fit(Module(batches=3 + trainers.index(trainer)))
+        output = command("top", "--once", "--json", tmp_path, cwd=tmp_path)[1] if rank else None
+        return trainers[1].strategy.broadcast(output, 1)
+
+    assert [rank["step"] for rank in json.loads(in_processes(work, 2)[0])["ranks"]] == [4, 4]
+
+
 def pretend_running(path, port):
     path.mkdir()
     process = psutil.Process()
     address = {"version": 1, "job": path.name, "name": path.name, "generation": 0, "size": 2, "program": "train.py"}
     address |= {"host": "a", "pid_namespace": namespace("pid"), "pid": process.pid, "started": process.create_time()}
-    (path / "running-0.json").write_text(json.dumps(address | {"store": ["127.0.0.1", port]}))
+    (path / "running-0.json").write_text(json.dumps(address | {"opened": 1.0, "store": ["127.0.0.1", port]}))
 
 
 def test_what_top_cannot_show_is_one_line(tmp_path, capsys, monkeypatch):

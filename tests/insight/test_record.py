@@ -160,6 +160,16 @@ def test_a_rank_that_is_late_shows_its_line(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_failure_after_rank_0_has_finished(tmp_path):
+    def train(fabric):
+        time.sleep(fabric.global_rank)
+        assert fabric.global_rank == 0
+
+    endings_of_processes(launched(train, report_dir=tmp_path), 2)
+    assert record_in(tmp_path)["ranks"] == [1]
+
+
 def test_success_leaves_nothing_and_the_default_is_private(default_root, tmp_path):
     def train(fabric):
         fabric.barrier()

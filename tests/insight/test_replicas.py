@@ -45,6 +45,17 @@ def test_a_few_bits_on_one_rank_get_one_warning(at, steps, when):
     assert "ranks 0, 2; rank 1.\nThe cause cannot be seen" in warning
 
 
+@pytest.mark.slow
+def test_after_a_bare_launch_the_last_steps_are_compared_at_the_teardown():
+    def program(rank):
+        (fabric := new_fabric()).launch()
+        model, optimizer = set_up(fabric)
+        train_steps(fabric, model, optimizer, 7, lambda step: rank and step == 5 and nudge(model.module[0].bias))
+        fabric.collective.teardown()
+
+    assert "between step 4 and step 7" in warnings_of(program, 2)[0]
+
+
 def test_it_can_be_an_error_or_be_ignored():
     endings = endings_of_processes(launched(drifting(5, 9), 3, on_divergence="raise"), 3)
     assert [(type(ending.error), ending.error.ranks) for ending in endings] == [(MismatchError, (1,))] * 3

@@ -104,7 +104,7 @@ def _running_among(paths: list[Path], problems: list[CommandError]) -> list[Runn
         try:
             for job in _running_in(path):
                 other = jobs.get(job.address["job"])
-                if other is None or other.address["generation"] <= job.address["generation"]:
+                if other is None or other.address["opened"] < job.address["opened"]:
                     jobs[job.address["job"]] = job
         except CommandError as problem:
             problems.append(problem)
@@ -114,7 +114,7 @@ def _running_among(paths: list[Path], problems: list[CommandError]) -> list[Runn
 def _running_in(path: Path) -> Iterator[RunningJob]:
     """At most one. A rank on this host is best, since only that can be seen to be alive."""
     keys = {**dict.fromkeys(("job", "name", "program", "host", "pid_namespace"), str), "store": (list, type(None))}
-    keys |= {**dict.fromkeys(("generation", "size", "pid"), int), "started": (int, float)}
+    keys |= {**dict.fromkeys(("generation", "size", "pid"), int), "started": float, "opened": float}
     remote, is_stale = None, False
     for file in folder.rank_files(path):
         with contextlib.suppress(FileNotFoundError, PermissionError):

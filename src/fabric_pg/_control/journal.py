@@ -143,11 +143,10 @@ class Journal:
         end = now()
         if self._has_steps:
             self.spans.append(Span(f"step {number}", self._marks[-1].time, end))
+            self._marks.append(self._mark(end))
         else:
             # The first step has the start-up in it.
-            self._marks.clear()
-            self._has_steps = True
-        self._marks.append(self._mark(end))
+            self._marks, self._has_steps = deque([self._mark(end)], maxlen=_MOST_MARKS), True
 
     def follow_replays(self, key: str, totals: Callable[[], tuple[int, int, float]]) -> None:
         self._replayed[key] = totals
@@ -176,7 +175,7 @@ class Journal:
 
     def pace(self) -> Pace:
         marks = list(self._marks)
-        if not (self._has_steps and marks):
+        if not self._has_steps:
             marks.append(self._mark(now()))
         older = sum(mark.time < marks[-1].time - _PACE_SECONDS for mark in marks[:-_FEWEST_MARKS])
         calls = {key: tally.count + self._replays_of(key)[0] for key, tally in list(self._groups.items())}

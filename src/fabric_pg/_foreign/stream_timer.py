@@ -67,10 +67,13 @@ class StreamTimer:
                 self._add(self._unread.popleft())
         except RuntimeError:
             # The program gets a CUDA error from its own next kernel.
-            self._unread.clear()
-            self._last_end = None
+            self.clear()
         finally:
             self._reading.release()
+
+    def clear(self) -> None:
+        self._unread.clear()
+        self._last_end = None
 
     def _add(self, interval: _Interval) -> None:
         queued_at, start, end, op = interval

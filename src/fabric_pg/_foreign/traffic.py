@@ -165,6 +165,7 @@ class Traffic:
         self._connections = None
         self._routes.clear()
         self._lanes.clear()
+        self.stream_timer.clear()
         if not self._control.has_failed:
             door.remove_handler(self)
 

@@ -27,9 +27,10 @@ class Address(TypedDict):
     """A running rank's file, by which `fabric-pg top` finds the job."""
 
     version: int
-    # The name of the folder of the job's first generation, and of this one.
+    # The name of the first folder that these processes have had, and of this one.
     job: str
     name: str
+    opened: float
     generation: int
     size: int
     program: str
@@ -57,14 +58,13 @@ def require_private(root: Path) -> None:
         raise PermissionError(f"{root} is not a folder of this user's alone")
 
 
-def write_json(path: Path, value: Any, overwrite: bool = True) -> None:
+def write_json(path: Path, value: Any) -> None:
     """Readable by its owner alone, and never seen half written."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as file:
         try:
             file.write(json.dumps(value))
             file.close()
-            if overwrite or not path.exists():
-                os.replace(file.name, path)
+            os.replace(file.name, path)
         finally:
             Path(file.name).unlink(missing_ok=True)
 
@@ -110,12 +110,13 @@ class JobFolder:
         with contextlib.suppress(OSError):
             if dumps_crash:
                 CRASH_DUMP.write_to(dump_path(self.path, self._rank))
+            default = _make_default_root()
+            if self._rank == 0:
+                _drop_oldest(default)
             if self._report_dir and problem is None:
                 # For the commands, when they are given no folder.
-                self._link = _make_default_root() / self.path.name
+                self._link = default / self.path.name
                 self._link.symlink_to(self.path)
-            if self._rank == 0:
-                _drop_oldest(default_root())
 
     def close(self, keep: bool) -> None:
         """The last rank finds the folder empty, unless there has been a failure."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -35,13 +36,15 @@ _VERDICT_SECONDS = 2.0
 _VERDICT_SECONDS_TO_RAISE = 10.0
 _DIVERGENCES = (Reason.LAYOUTS_DIFFER, Reason.WEIGHTS_DIFFER)
 
+# By pid, since a fork inherits it. To a user, the recoveries and runs of the same processes are one job.
+_jobs: dict[int, str] = {}
+
 
 class Insight:
     """Nothing here raises, but a divergence under `on_divergence="raise"`. A job of one rank never opens it."""
 
-    def __init__(self, control: ControlPlane, on_divergence: OnDivergence, report_dir: str | None, job: str) -> None:
-        """`job` is that of the generation before a recovery, or empty."""
-        self.journal, self.job = control.journal, job
+    def __init__(self, control: ControlPlane, on_divergence: OnDivergence, report_dir: str | None) -> None:
+        self.journal = control.journal
         self._control = control
         self._on_divergence = on_divergence
         self._folder = folder.JobFolder(report_dir, control.rank)
@@ -60,10 +63,11 @@ class Insight:
     def open(self, store: Store, generation: int) -> None:
         """Before the ranks meet, so that a launch that hangs or fails can be seen too."""
         control, own = self._control, folder.new_name()
-        self.job, name = control.request(lambda client: client.claim("folder", None, [self.job or own, own]))
+        job, name = control.request(lambda client: client.claim("folder", None, [_jobs.get(os.getpid(), own), own]))
+        _jobs[os.getpid()] = job
         with logging_errors("make the job's folder"):
             record.forget_error_file()
-            address = _address(self.job, name, generation, control.size, store)
+            address = _address(job, name, generation, control.size, store)
             is_main = threading.current_thread() is threading.main_thread()
             Task("record", lambda: self._folder.open(address, is_main)).poll(_FOLDER_SECONDS)
             self._recorder = record.Recorder(
@@ -101,6 +105,9 @@ class Insight:
         self._name = ""
         self._probes.close()
         self._control.fates.close()
+        if not self._control.has_failed:
+            # CUDA's objects must not be left to the garbage collector, which may run in a forked worker.
+            self._gradients, self._replicas = self._new_watches()
         if self._recorder is not None:
             self._recorder.close()
             keep = self._control.has_failed
@@ -150,14 +157,13 @@ class Insight:
 
     def end_run(self) -> None:
         """For a run without an exception."""
-        with self._explaining("compare the replicas"):
-            self._replicas.compare("end", self._step(), only_if_stepped=True)
-        self.settle()
+        self.finish()
         self._raise_if_diverged()
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """The process may end next, so it waits a little for what has yet to be said."""
         with self._explaining("compare the replicas"):
+            self._replicas.compare("end", self._step(), only_if_stepped=True)
             self._settle()
 
     def note_exception(self) -> None:
@@ -226,6 +232,7 @@ def _address(job: str, name: str, generation: int, size: int, store: Store) -> f
         version=folder.FORMAT_VERSION,
         job=job,
         name=name,
+        opened=time.time(),
         generation=generation,
         size=size,
         # Its arguments may have secrets.

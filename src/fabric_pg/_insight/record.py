@@ -1,7 +1,7 @@
 """Writes the record of a failure: `failure.json`, a timeline, and torchrun's error file.
 
 Each rank leaves its part in the folder and in the store. The rank that can reach the store the longest puts them
-together. If that rank is gone or on another host, so does the first to ask in each folder, from the files alone.
+together. Since that rank may be gone or on another host, so does the first to ask in each folder, from the files alone.
 """
 
 import contextlib
@@ -131,14 +131,17 @@ class Recorder(FailureRecorder):
         leader = min(set(range(control.size)) - lost) if control.store_host is None else control.store_host
         is_first = _is_first_in(folder)
         is_leader = leader == control.rank and not control.has_lost_store
-        is_leader_here = leader in control.processes.local_pids and leader not in cause.ranks
-        if not is_leader and (not is_first or (is_leader_here and not control.has_lost_store)):
+        if not (is_leader or is_first):
             return
         parts, others = self._collect(folder, set(range(control.size)) - lost, store if is_leader else None)
         spans = {rank: part["spans"] for rank, part in parts.items()}
         hosts = {rank: part["status"]["host"] for rank, part in parts.items()}
-        write_json(folder / TIMELINE_FILE, chrome_trace(spans, hosts), overwrite=is_leader)
-        write_json(folder / FAILURE_FILE, self._assemble(cause, parts, others), overwrite=is_leader)
+        path = folder / FAILURE_FILE
+        # A leader that was frozen wakes up to another cause than the others have had.
+        if path.exists() and not (is_leader and json.loads(path.read_bytes())["message"] == cause.message):
+            return
+        write_json(folder / TIMELINE_FILE, chrome_trace(spans, hosts))
+        write_json(path, self._assemble(cause, parts, others))
 
     def _collect(
         self, folder: Path, awaited: set[int], store: Store | None

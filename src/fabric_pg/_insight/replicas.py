@@ -148,7 +148,7 @@ class ReplicaWatch:
         self.read(Deadline(0))
 
     def compare(self, occasion: str, step: int, only_if_stepped: bool) -> None:
-        for model in self._models:
+        for model in () if self._control.has_failed else self._models:
             if model.steps > model.compared_steps or not only_if_stepped:
                 self._take(model, occasion, step)
 

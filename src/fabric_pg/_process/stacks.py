@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import os
 import sys
 import sysconfig
@@ -107,12 +108,15 @@ def _at_work(stacks: dict[int, list[FrameType]]) -> dict[int, str]:
 
 def _abridge(stack: list[FrameType]) -> list[str]:
     """The user's frames and the innermost few of the libraries', as in a traceback, with the innermost last."""
-    frames = [frame for frame in stack if module_of(frame).partition(".")[0] != "fabric_pg"]
-    if (outer := next((frame for frame in stack if module_of(frame) != "threading"), None)) not in (None, *frames):
-        # One of our waits.
-        frames = frames[stack.index(outer) :]
+    outer = list(itertools.dropwhile(lambda frame: module_of(frame) == "threading", stack))
+    is_our_wait = bool(outer) and _is_ours(outer[0])
+    frames = [frame for frame in (outer if is_our_wait else stack) if not _is_ours(frame)]
     kept = [frame for depth, frame in enumerate(frames) if depth < _LIBRARY_FRAMES or is_users(frame)][:_MOST_FRAMES]
     return [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in reversed(kept)]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] == "fabric_pg"
 
 
 def _is_bystander(stack: list[FrameType]) -> bool:

@@ -77,9 +77,7 @@ class Generation:
         origins: Origins,
         request_stop: Callable[[], None],
         on_exit: Callable[[BaseException | None], None],
-        job: str,
     ) -> None:
-        """After a recovery, `job` is the name that the first generation's insight gave it."""
         self.spec, self.settings = spec, settings
         self.number = 0 if spec.handover is None else spec.handover.generation
         self.network: GlooNetwork | None = None
@@ -103,7 +101,7 @@ class Generation:
             lambda report: self.traffic.describe_program(report),
         )
         self.fence = StepFence(control, self._await_checks, always_guards_steps=settings.check is True)
-        self.insight = insight = Insight(control, settings.on_divergence, settings.report_dir, job)
+        self.insight = insight = Insight(control, settings.on_divergence, settings.report_dir)
         self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence, insight.before_reduction)
         self.stop_agreement = StopAgreement(control)
         self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)
@@ -308,7 +306,7 @@ class Generation:
         has_used_nccl = any(comm.cuda and comm.cuda.was_used for comm in self._comms())
         deadline = Deadline(self.settings.teardown_timeout)
         try:
-            self.insight.settle()
+            self.insight.finish()
             if is_exiting and control.store_host == control.rank and not control.has_failed:
                 # It would stay for the late ranks anyway, but with no warning and no timeout.
                 with contextlib.suppress(CollectiveError):

@@ -208,8 +208,7 @@ class Runtime:
             settings = settings.renumbered(self.membership.ranks_of)
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
-        job = last.insight.job if last is not None and spec.handover is not None else ""
-        generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit, job)
+        generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit)
         self._origins.forget_calls()
         with self._state_lock:
             self.generation, self.own_group = generation, WORLD
