@@ -206,5 +206,5 @@ def _values_of(tensor: Tensor) -> Tensor:
 
 def _is_finite(tensor: Tensor) -> bool:
     """A sum is many times as fast as `isfinite`, but may overflow."""
-    values = _values_of(tensor).detach()
-    return math.isfinite(values.sum()) or bool(values.isfinite().all())
+    values = _values_of(tensor)
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())

@@ -24,7 +24,7 @@ from fabric_pg._insight.gradients import GradientWatch
 from fabric_pg._insight.probes import probing
 from fabric_pg._insight.replicas import ReplicaWatch
 from fabric_pg._process.clock import Deadline
-from fabric_pg._process.logs import log, logging_errors
+from fabric_pg._process.logs import log, log_once, logging_errors
 from fabric_pg._process.processes import ProcessId
 from fabric_pg._process.threads import Task
 
@@ -131,10 +131,13 @@ class Insight:
             self._raise_if_diverged()
 
     def end_step(self, optimizer: Any) -> None:
-        with self._explaining("note an optimizer step"):
-            self.journal.end_step(self._step())
+        # In every step, where a context manager would take as long as the work.
+        try:
+            self.journal.end_step(step := self._step())
             self._gradients.end_step()
-            self._replicas.end_step(optimizer, self._step() + 1)
+            self._replicas.end_step(optimizer, step + 1)
+        except Exception as error:
+            log_once("note an optimizer step", error)
         self._steps += 1
 
     def end_epoch(self) -> None:
@@ -172,8 +175,10 @@ class Insight:
             self._gradients.read(Deadline(0))
 
     def before_reduction(self, bucket: Tensor) -> None:
-        with logging_errors("look for a NaN in the gradients"):
+        try:
             self._gradients.before_reduction(bucket)
+        except Exception as error:
+            log_once("look for a NaN in the gradients", error)
 
     def check_gradients(self, gradients: list[tuple[str, Tensor]]) -> None:
         self._gradients.check(gradients)
