@@ -84,8 +84,9 @@ def test_troubleshooting_quotes_real_messages():
     quotes = [quote for cell in re.findall(r"^\| (.*?) \|", tables, re.M) for quote in re.findall("`(.*?)`", cell)]
     parts = [part.strip() for quote in quotes for part in re.split(r"ranks \d, \d|\d+ s", quote)]
     unlisted = [reason for reason in Reason if not any(part in reason.template for part in parts if " " in part)]
-    # The word "raised" has a row, and the network's messages are put together from parts.
+    # The words "raised" and "died:" have rows, and the network's messages are put together from parts.
     assert {reason.name for reason in unlisted} == {
-        *("RAISED", "INTERRUPTED", "RESOURCE_LIMIT", "UNPICKLABLE", "NETWORK_FAILED", "NETWORKS_DIFFER")
+        *("RAISED", "INTERRUPTED", "RESOURCE_LIMIT", "UNPICKLABLE", "NETWORK_FAILED", "NETWORKS_DIFFER"),
+        "DIED_OF",
     }
     assert [part for part in parts if part not in texts] == []

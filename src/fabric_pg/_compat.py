@@ -119,6 +119,11 @@ def largest_magnitudes(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     return torch._foreach_norm(tensors, math.inf)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each change in place."""
+    return tensor._version
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

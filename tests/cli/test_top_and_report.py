@@ -88,8 +88,11 @@ def test_a_job_that_stands_still_then_loses_a_rank_and_ends(job, tmp_path):
 @pytest.mark.slow
 def test_a_job_that_was_killed_whole_is_stale(job, tmp_path, capsys):
     ranks = [psutil.Process(job.pid), *psutil.Process(job.pid).children()]
-    os.killpg(job.pid, signal.SIGKILL)
-    job.wait()
+    with in_background("-m", "fabric_pg", "top", "reports", cwd=tmp_path) as watcher:
+        wait_until(lambda: "Collective or line" in watcher.log.read_text())
+        os.killpg(job.pid, signal.SIGKILL)
+        job.wait()
+        assert (watcher.wait(60), "have left no record" in watcher.log.read_text()) == (1, True)
     wait_until(lambda: all(not rank.is_running() or rank.status() == "zombie" for rank in ranks))
     assert "is stale" in one_line(capsys, "top", tmp_path / "reports")
 

@@ -115,6 +115,22 @@ def test_a_scalers_overflows_are_no_alarm_but_a_nan_in_the_loss_is(owner, is_los
 
 
 @pytest.mark.slow
+def test_a_scaler_in_compiled_code_raises_no_alarm():
+    def train(fabric):
+        model, optimizer = set_up(fabric)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        scale = torch.compile(lambda loss: scaler.scale(1000 * loss), backend="eager")
+        for _ in range(4):
+            optimizer.zero_grad()
+            fabric.backward(scale(model(rows(fabric)).square().mean()))
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() < 2.0**126
+
+    assert warnings_of(launched(train), 2) == []
+
+
+@pytest.mark.slow
 def test_huge_and_sparse_gradients_are_finite():
     def train(fabric):
         net = nn.ModuleDict({"table": nn.Embedding(9, 64, sparse=True), "layer": nn.Linear(64, 1, bias=False)})

@@ -12,8 +12,10 @@ from harness import in_processes
 from insight import Module, new_net, rows, set_up, train_steps, warnings_of
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 from fabric_pg import TorchCollective
+from fabric_pg._insight import gradients
 
 pytestmark = pytest.mark.nccl
 
@@ -65,6 +67,26 @@ def test_the_first_nan(strategy):
 
     (warning,) = warnings_of(lambda _: fabric_with(strategy).launch(train), 2)
     assert re.search(r"in step 3 on rank 1 .* of '0.weight'\. The reduction spreads", warning)
+
+
+def test_reentrant_checkpointing_has_each_gradient_checked_once(monkeypatch):
+    class Segments(torch.nn.Sequential):
+        def forward(self, batch):
+            for layer in self:
+                batch = checkpoint(layer, batch, use_reentrant=True)
+            return batch
+
+    def train(fabric):
+        model = fabric.setup(Segments(*(torch.nn.Linear(4, 4, bias=False) for _ in range(8))))
+        for _ in range(4):
+            counts.clear()
+            model.zero_grad()
+            fabric.backward(model(rows(fabric).requires_grad_()).sum())
+        return sum(counts)
+
+    counts, original = [], gradients.largest_magnitudes
+    monkeypatch.setattr(gradients, "largest_magnitudes", lambda some: counts.append(len(some)) or original(some))
+    assert in_processes(lambda _: gpu_fabric(strategy=DDPStrategy(bucket_cap_mb=1e-5)).launch(train), 2) == [8, 8]
 
 
 def test_mixed_precision_overflows_without_an_alarm():

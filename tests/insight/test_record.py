@@ -113,7 +113,7 @@ def test_the_zombie_tells_where_the_kernel_has_no_handle():
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGUSR1)
     watch = fates.Fates()
-    watch.watch({1: pid}, None)
+    watch.watch({1: pid}, lambda: None)
     watch.close()
     alive = watch.of(1)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -163,8 +163,9 @@ def test_a_rank_that_is_late_shows_its_line(tmp_path):
 @pytest.mark.slow
 def test_a_failure_after_rank_0_has_finished(tmp_path):
     def train(fabric):
-        time.sleep(fabric.global_rank)
-        assert fabric.global_rank == 0
+        if fabric.global_rank:
+            time.sleep(1)
+            fabric.collective.abort()
 
     endings_of_processes(launched(train, report_dir=tmp_path), 2)
     assert record_in(tmp_path)["ranks"] == [1]
@@ -206,6 +207,14 @@ def test_without_any_folder_the_job_runs_and_its_error_has_no_path(default_root)
 def test_a_file_system_that_hangs_holds_up_nothing(monkeypatch, tmp_path):
     monkeypatch.setattr(Path, "mkdir", lambda *args, **kwargs: time.sleep(600))
     assert "aborted the job" in str(in_processes(launched(aborting, report_dir=tmp_path), 2)[0])
+
+
+@pytest.mark.slow
+def test_a_slow_file_system_still_gets_the_record(monkeypatch, tmp_path):
+    enter = folder.JobFolder._enter
+    monkeypatch.setattr(folder.JobFolder, "_enter", lambda *args: time.sleep(1.3) or enter(*args))
+    in_processes(launched(lambda fabric: time.sleep(2) or aborting(fabric), report_dir=tmp_path), 2)
+    assert record_in(tmp_path)["error"] == "AbortedError"
 
 
 @pytest.mark.slow

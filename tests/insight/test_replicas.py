@@ -1,6 +1,8 @@
 """Replicas that differ are named with their cause, and what is meant to differ is left alone."""
 
 import re
+import tempfile
+import time
 
 import pytest
 import torch
@@ -36,24 +38,13 @@ def drifting(at, steps):
 @pytest.mark.sample("5-9")
 @pytest.mark.parametrize(
     ("at", "steps", "when"),
-    [(0, 9, "set-up and step 1"), (5, 9, "step 4 and step 8"), (9, 11, "step 8 and step 11")],
-    ids=["0-9", "5-9", "9-11"],
+    [(0, 9, "set-up and step 1"), (5, 9, "step 4 and step 8"), (9, 17, "step 8 and step 16")],
+    ids=["0-9", "5-9", "9-17"],
 )
 def test_a_few_bits_on_one_rank_get_one_warning(at, steps, when):
     (warning,) = warnings_of(launched(drifting(at, steps), 3), 3)
     assert f"diverged between {when}, in '2.bias'" in warning
     assert "ranks 0, 2; rank 1.\nThe cause cannot be seen" in warning
-
-
-@pytest.mark.slow
-def test_after_a_bare_launch_the_last_steps_are_compared_at_the_teardown():
-    def program(rank):
-        (fabric := new_fabric()).launch()
-        model, optimizer = set_up(fabric)
-        train_steps(fabric, model, optimizer, 7, lambda step: rank and step == 5 and nudge(model.module[0].bias))
-        fabric.collective.teardown()
-
-    assert "between step 4 and step 7" in warnings_of(program, 2)[0]
 
 
 def test_it_can_be_an_error_or_be_ignored():
@@ -164,6 +155,23 @@ def with_an_optimizer_of_one_rank(fabric):
     train_steps(fabric, model, optimizer, 9, lambda _: fabric.global_rank and own.step())
 
 
+def with_a_conversion_on_rank_0_after_the_training(fabric):
+    fabric.kept = set_up(fabric)
+    train_steps(fabric, *fabric.kept, 10)
+    if fabric.global_rank == 0:
+        fabric.kept[0].half()
+
+
+def with_two_checkpoints_of_one_step(fabric):
+    model, optimizer = set_up(fabric)
+    train_steps(fabric, model, optimizer, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(3):
+            fabric.save(f"{folder}/last.ckpt", {"model": model})
+            nudge(model.module[0].weight)
+            time.sleep(0.2 * fabric.global_rank)
+
+
 def with_fsdp(fabric):
     model = fabric.setup_module(new_net())
     train_steps(fabric, model, fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.1)), 5)
@@ -181,6 +189,8 @@ def with_shards_along_another_axis(fabric):
     [
         (with_batch_norm_and_an_ignored_parameter, 2, {}),
         (with_zero, 2, {}),
+        (with_a_conversion_on_rank_0_after_the_training, 2, {}),
+        (with_two_checkpoints_of_one_step, 2, {"mesh": {"dp": 2, "tp": 1}, "data_parallel": "dp"}),
         (with_uneven_inputs, 2, {}),
         (with_an_optimizer_of_one_rank, 2, {}),
         (with_shards_along_another_axis, 4, {"mesh": {"dp": 2, "tp": 2}, "data_parallel": "dp"}),
@@ -188,7 +198,7 @@ def with_shards_along_another_axis(fabric):
             with_fsdp, 2, {"strategy": ModelParallelStrategy(lambda net, _: fully_shard(net), 2, 1)}, marks=needs_fsdp
         ),
     ],
-    ids=["batch-norm", "zero", "join", "own-optimizer", "mesh", "fsdp"],
+    ids=["batch-norm", "zero", "afterwards", "two-checkpoints", "join", "own-optimizer", "mesh", "fsdp"],
 )
 def test_what_is_meant_to_differ_is_no_alarm(train, size, arguments):
     assert warnings_of(launched(train, size, **arguments), size) == []

@@ -20,6 +20,7 @@ from fabric_pg._cli.console import CommandError, ending_with_one_line, show, tex
 from fabric_pg._cli.jobs import RunningJob
 from fabric_pg._control.plane import tick_of
 from fabric_pg._control.store import read_present, status_key
+from fabric_pg._insight import folder
 from fabric_pg._insight.folder import FAILURE_FILE, FORMAT_VERSION
 from fabric_pg._insight.status import TICKS_PER_STATUS
 from fabric_pg._process import clock
@@ -95,6 +96,8 @@ def _next_reader(reader: "_Reader") -> "_Reader":
         raise CommandError(f"the job has failed: fabric-pg report {job.path}")
     if problem is not None and reader.are_ranks_alive():
         raise problem
+    if not reader.has_finished and folder.rank_files(job.path):
+        raise CommandError("the job's processes are gone, and have left no record. Were they all killed?")
     print("The job has ended.", file=sys.stderr)
     sys.exit(0)
 
@@ -124,6 +127,10 @@ class _Reader:
             if status["count"] != self._statuses.get(rank, {}).get("count"):
                 self._statuses[rank], self._heard[rank] = status, clock.now()
         return self._statuses
+
+    @property
+    def has_finished(self) -> bool:
+        return all(status["state"] == "finished" for status in self._statuses.values())
 
     def are_ranks_alive(self) -> bool:
         """Between two generations they have no file. Those on other hosts count as alive."""

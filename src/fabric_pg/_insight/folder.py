@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -58,19 +58,26 @@ def require_private(root: Path) -> None:
         raise PermissionError(f"{root} is not a folder of this user's alone")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, overwrite: bool = True) -> None:
     """Readable by its owner alone, and never seen half written."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as file:
         try:
             file.write(json.dumps(value))
             file.close()
-            os.replace(file.name, path)
+            if overwrite or not path.exists():
+                os.replace(file.name, path)
         finally:
             Path(file.name).unlink(missing_ok=True)
 
 
-def rank_files(folder: Path) -> Iterator[Path]:
-    return folder.glob("running-*.json")
+def rank_files(folder: Path) -> list[Path]:
+    """Those of this host's ranks, and then one other. A job may have thousands."""
+    files, mark = sorted(folder.glob("running-*.json")), _host_mark()
+    return [file for file in files if mark in file.name] + [file for file in files if mark not in file.name][:1]
+
+
+def _host_mark() -> str:
+    return f"{zlib.crc32(namespace('pid').encode()):08x}"
 
 
 def is_alive(address: Address) -> bool | None:
@@ -85,15 +92,16 @@ def is_alive(address: Address) -> bool | None:
 
 
 class JobFolder:
-    """One rank's part of the folder. Its methods may block on the file system, so they run on a thread."""
+    """One rank's part of the folder. `open` and `close` may block on the file system, so they run on a thread."""
 
     def __init__(self, report_dir: str | None, rank: int) -> None:
         self.path: Path | None = None
         self._report_dir = report_dir and os.path.abspath(os.path.expanduser(report_dir))
         self._rank = rank
         self._link: Path | None = None
+        self._dump: int | None = None
 
-    def open(self, address: Address, dumps_crash: bool) -> None:
+    def open(self, address: Address) -> None:
         """If `report_dir` cannot be written, the default takes its place."""
         problem: OSError | None = None
         for root in [self._report_dir, None] if self._report_dir else [None]:
@@ -108,8 +116,7 @@ class JobFolder:
         if self.path is None:
             return
         with contextlib.suppress(OSError):
-            if dumps_crash:
-                CRASH_DUMP.write_to(dump_path(self.path, self._rank))
+            self._dump = os.open(dump_path(self.path, self._rank), os.O_WRONLY | os.O_CREAT, 0o600)
             default = _make_default_root()
             if self._rank == 0:
                 _drop_oldest(default)
@@ -118,12 +125,21 @@ class JobFolder:
                 self._link = default / self.path.name
                 self._link.symlink_to(self.path)
 
+    def dump_crash(self) -> None:
+        """For the main thread, since only the caller gets a spare stack for an overflow. It does not block."""
+        if self._dump is not None:
+            CRASH_DUMP.write_to(self._dump)
+
     def close(self, keep: bool) -> None:
         """The last rank finds the folder empty, unless there has been a failure."""
         if self.path is None:
             return
         with contextlib.suppress(OSError):
-            CRASH_DUMP.stop_writing_to(dump_path(self.path, self._rank))
+            if (dump := self._dump) is not None:
+                self._dump = None
+                CRASH_DUMP.stop_writing_to(dump)
+                os.close(dump)
+                dump_path(self.path, self._rank).unlink()
             self._own_file(self.path).unlink()
             if not keep:
                 self.path.rmdir()
@@ -136,7 +152,7 @@ class JobFolder:
         self.path = path
 
     def _own_file(self, folder: Path) -> Path:
-        return folder / f"running-{self._rank}.json"
+        return folder / f"running-{_host_mark()}-{self._rank}.json"
 
 
 def _make_default_root() -> Path:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_pg._c10d import ddp
 from fabric_pg._c10d.cuda import is_capturing
-from fabric_pg._compat import backward_pass_id, largest_magnitudes, run_after_backward, storage_id
+from fabric_pg._compat import backward_pass_id, largest_magnitudes, run_after_backward, storage_id, version_of
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.store import ControlStore
 from fabric_pg._diagnosis.messages import describe_ranks
@@ -53,6 +53,9 @@ class GradientWatch:
         self._warn = warn
         self._models: weakref.WeakKeyDictionary[DistributedDataParallel, _Model] = weakref.WeakKeyDictionary()
         self._pass, self._passes_in_step, self._queued_pass = -1, 0, -1
+        # Of the present reduction: the addresses of its buckets, and the addresses and versions of checked gradients.
+        self._buckets: set[int] = set()
+        self._checked: set[tuple[int, int]] = set()
         # What a gradient scaler has scaled in this step, and the scale.
         self._scaled: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MOST_LOSSES)
         self._unread: deque[tuple[_When, list[str], HostCopy]] = deque(maxlen=_MOST_UNREAD)
@@ -74,6 +77,7 @@ class GradientWatch:
     def end_step(self) -> None:
         self._passes_in_step = 0
         self._scaled.clear()
+        self._begin_reduction()
         self.read(Deadline(0))
 
     def before_reduction(self, bucket: Tensor) -> None:
@@ -83,6 +87,9 @@ class GradientWatch:
         self._count_pass()
         if bucket.is_cpu and _is_finite(bucket):
             return
+        if (address := _values_of(bucket).data_ptr()) in self._buckets:
+            self._begin_reduction()
+        self._buckets.add(address)
         if views := [pair for model in self._models.values() for pair in model.gradients_in(bucket)]:
             self.check(views)
         elif self._queued_pass != self._pass:
@@ -148,13 +155,21 @@ class GradientWatch:
         else:
             self._warn(f"{text} The reduction spreads it to the other ranks. Look at this rank's batch.")
 
+    def _begin_reduction(self) -> None:
+        self._buckets.clear()
+        self._checked.clear()
+
     def _count_pass(self) -> None:
         if (current := backward_pass_id()) != self._pass:
             self._pass, self._passes_in_step = current, self._passes_in_step + 1
 
     def _check_models(self) -> None:
         with logging_errors("look for a NaN in the gradients"):
-            self.check([pair for model in self._models.values() for pair in model.gradients()])
+            gradients = [pair for model in self._models.values() for pair in model.gradients()]
+            # With reentrant checkpointing each segment has a backward pass of its own, and so comes here.
+            states = [(_values_of(gradient).data_ptr(), version_of(gradient)) for _, gradient in gradients]
+            self.check([pair for pair, state in zip(gradients, states, strict=True) if state not in self._checked])
+            self._checked.update(states)
 
     def _alibis(self) -> list[Tensor]:
         """If there are any and all are finite, a gradient that is not is the overflow that a scaler provokes."""

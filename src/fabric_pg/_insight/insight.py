@@ -19,9 +19,8 @@ from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.store import ControlStore
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._errors import CollectiveError, GroupClosedError
-from fabric_pg._insight import folder, record, status, stragglers
+from fabric_pg._insight import folder, probes, record, status, stragglers
 from fabric_pg._insight.gradients import GradientWatch
-from fabric_pg._insight.probes import probing
 from fabric_pg._insight.replicas import ReplicaWatch
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log, log_once, logging_errors
@@ -69,24 +68,25 @@ class Insight:
             record.forget_error_file()
             address = _address(job, name, generation, control.size, store)
             is_main = threading.current_thread() is threading.main_thread()
-            Task("record", lambda: self._folder.open(address, is_main)).poll(_FOLDER_SECONDS)
+            if Task("record", lambda: self._folder.open(address)).poll(_FOLDER_SECONDS) and is_main:
+                self._folder.dump_crash()
             self._recorder = record.Recorder(
-                control, address, self._folder.path, self._status, self._warnings, self._last_words, store
+                control, address, self._folder, self._status, self._warnings, self._last_words, store
             )
             control.record_failure_with(self._recorder)
             self._name = name
-            self._probes.enter_context(probing(self))
+            self._probes.enter_context(probes.probing(self))
 
     def watch_processes(self) -> None:
         """Once the ranks have met."""
-        self._control.fates.watch(self._control.processes.local_pids, self._folder.path)
+        self._control.fates.watch(self._control.processes.local_pids, lambda: self._folder.path)
 
     def respond(self, store: ControlStore) -> bool:
         """Runs on the store worker, at every tick."""
         if self._name:
-            if self._ticks % status.TICKS_PER_STATUS == 0:
-                self._status.post(store, self._name)
             self._ticks += 1
+            if self._ticks % status.TICKS_PER_STATUS == 1:
+                self._status.post(store, self._name)
             self._gradients.tick(store)
             self._replicas.tick(store)
             if self._ticks % stragglers.TICKS_PER_LOOK == 0:
@@ -105,9 +105,6 @@ class Insight:
         self._name = ""
         self._probes.close()
         self._control.fates.close()
-        if not self._control.has_failed:
-            # CUDA's objects must not be left to the garbage collector, which may run in a forked worker.
-            self._gradients, self._replicas = self._new_watches()
         if self._recorder is not None:
             self._recorder.close()
             keep = self._control.has_failed
@@ -166,7 +163,6 @@ class Insight:
     def finish(self) -> None:
         """The process may end next, so it waits a little for what has yet to be said."""
         with self._explaining("compare the replicas"):
-            self._replicas.compare("end", self._step(), only_if_stepped=True)
             self._settle()
 
     def note_exception(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fabric_pg._c10d import fsdp
+from fabric_pg._compat import not_compiled
 from fabric_pg._control.journal import Activity, Journal
 from fabric_pg._patches.shared import SharedPatches
 from fabric_pg._patches.table import Patch
@@ -95,6 +96,8 @@ def _saving(original: Function) -> Function:
 
 
 def _scaling(original: Function) -> Function:
+    # Dynamo breaks its graph at the original too.
+    @not_compiled
     def scale(scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         for listener in _listeners() if scaler.is_enabled() else ():

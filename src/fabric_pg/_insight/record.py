@@ -8,12 +8,11 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
 from torch.distributed import Store
-from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
 from fabric_pg._control import journal
 from fabric_pg._control.journal import Span
@@ -21,8 +20,7 @@ from fabric_pg._control.plane import ControlPlane, FailureRecorder
 from fabric_pg._control.store import LEFT, ControlStore
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.timeline import SpanRecord, chrome_trace
-from fabric_pg._errors import CollectiveError
-from fabric_pg._insight.folder import FAILURE_FILE, FORMAT_VERSION, TIMELINE_FILE, Address, write_json
+from fabric_pg._insight.folder import FAILURE_FILE, FORMAT_VERSION, TIMELINE_FILE, Address, JobFolder, write_json
 from fabric_pg._insight.status import RankStatus, StatusWriter
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.fates import Fate
@@ -35,6 +33,8 @@ _MOST_SPANS = 20_000
 _CALLS = 8
 # A rank that is alive hears of the failure within a tick.
 _TICKS_FOR_PARTS = 8
+# torch's look-up of the store's name can take 5 s.
+_CONNECT_SECONDS = 6.0
 
 
 class Part(TypedDict):
@@ -54,7 +54,7 @@ class Recorder(FailureRecorder):
         self,
         control: ControlPlane,
         address: Address,
-        folder: Path | None,
+        folder: JobFolder,
         status: StatusWriter,
         warnings: list[str],
         last_words: Callable[[ControlStore], None],
@@ -75,7 +75,8 @@ class Recorder(FailureRecorder):
         with logging_errors("see where this rank's program is"):
             spans = list(self._control.journal.spans) + self._control.journal.open_spans()
             self._taken = self._taken or (self._status.take(_CALLS), spans)
-        return cause if self._folder is None or self._taken is None else cause.recorded_in(self._folder / FAILURE_FILE)
+        folder = self._folder.path
+        return cause if folder is None or self._taken is None else cause.recorded_in(folder / FAILURE_FILE)
 
     def begin(self, cause: Cause) -> None:
         store, self._store = self._store, None
@@ -99,7 +100,7 @@ class Recorder(FailureRecorder):
     def _run(self, cause: Cause, store: Store | None) -> None:
         with logging_errors("write torchrun's error file"):
             _tell_torchrun(cause)
-        if (folder := self._folder) is None or self._taken is None:
+        if (folder := self._folder.path) is None or self._taken is None:
             return
         with logging_errors("record the failure"):
             try:
@@ -138,21 +139,20 @@ class Recorder(FailureRecorder):
         hosts = {rank: part["status"]["host"] for rank, part in parts.items()}
         path = folder / FAILURE_FILE
         # A leader that was frozen wakes up to another cause than the others have had.
-        if path.exists() and not (is_leader and json.loads(path.read_bytes())["message"] == cause.message):
-            return
-        write_json(folder / TIMELINE_FILE, chrome_trace(spans, hosts))
-        write_json(path, self._assemble(cause, parts, others))
+        overwrite = is_leader and not (path.exists() and json.loads(path.read_bytes())["message"] != cause.message)
+        write_json(folder / TIMELINE_FILE, chrome_trace(spans, hosts), overwrite)
+        write_json(path, self._assemble(cause, parts, others), overwrite)
 
     def _collect(
         self, folder: Path, awaited: set[int], store: Store | None
     ) -> tuple[dict[int, Part], dict[int, RankStatus]]:
         """The parts, and the last statuses of ranks that have left none."""
-        control, deadline = self._control, Deadline(_TICKS_FOR_PARTS * self._control.tick)
+        control, seconds = self._control, _TICKS_FOR_PARTS * self._control.tick
         parts: dict[int, Part] = {}
         others: dict[int, RankStatus] = {}
 
-        def have_all(ranks: Iterable[int]) -> bool:
-            exited = control.processes.exited(missing := [rank for rank in ranks if rank not in parts])
+        def have_all() -> bool:
+            exited = control.processes.exited(missing := [rank for rank in range(control.size) if rank not in parts])
             for rank in missing:
                 with contextlib.suppress(FileNotFoundError):
                     parts[rank] = json.loads(_part_path(folder, rank).read_bytes())
@@ -169,15 +169,17 @@ class Recorder(FailureRecorder):
                 parts.update(client.posts(_TOPIC, missing))
                 return not awaited - parts.keys() - gone
 
-            deadline.poll_until(have_all_posted)
+            Deadline(seconds).poll_until(have_all_posted)
             others.update(client.statuses(self._address["name"], set(range(control.size)) - parts.keys()))
 
         if store is None:
-            deadline.poll_until(lambda: have_all(range(control.size)))
+            Deadline(seconds).poll_until(have_all)
         else:
             # It blocks if the store has frozen.
-            Task("connect", ask_store).poll(deadline.remaining + control.tick)
-            have_all(range(control.size))
+            asking = Task("connect", ask_store)
+            asking.poll(seconds + control.tick)
+            if not have_all():
+                asking.poll(_CONNECT_SECONDS)
         return dict(parts), dict(others)
 
     def _assemble(self, cause: Cause, parts: dict[int, Part], others: dict[int, RankStatus]) -> dict[str, Any]:
@@ -242,10 +244,10 @@ def _tell_torchrun(cause: Cause) -> None:
     """torchrun shows this file's error if the process fails. Only a program under `@record` writes one itself."""
     if (path := os.environ.get(_ERROR_FILE)) and not os.path.exists(path):
         _written.add(path)
-        try:
-            raise cause.error()
-        except CollectiveError as error:
-            ErrorHandler().record_exception(error)
+        # torch's `ErrorHandler` writes in place, and torchrun cannot read a file that a kill has cut short.
+        text = f"fabric_pg.{cause.reason.error_class.__name__}: {cause.full_message}"
+        details = {"py_callstack": text, "timestamp": str(int(time.time()))}
+        write_json(Path(path), {"message": {"message": text, "extraInfo": details}}, overwrite=False)
 
 
 def forget_error_file() -> None:

@@ -4,6 +4,7 @@ The ranks post digests to the store, and the first of them compares those that h
 collective call for it, and a digest that only some ranks take, as with uneven inputs, harms nothing.
 """
 
+import itertools
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
@@ -32,7 +33,8 @@ from fabric_pg._transports.check import digest
 _EVERY = 100
 # So many of a rank's digests are in the store.
 _KEPT = 16
-_PATIENCE_SECONDS = 60.0
+# While some are missing, the ticks between two looks for them double up to this.
+_LONGEST_PAUSE = 32
 _SET_UP = "set-up"
 _FROZEN = "it was frozen, or not yet there, when the model was set up. Unfreeze it before, or set the model up again."
 _OUTSIDE = "it is in the optimizer, but not in the module that was set up. Make it a part of that module."
@@ -55,6 +57,7 @@ class _Model:
         # The last step at which the replicas were the same.
         self.agreed: int | None = None
         self._model = weakref.ref(model)
+        self._occasions = Counter[str]()
         self._reduced = {name for name, one in ddp.replicated_parameters(model) if one.requires_grad}
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
 
@@ -71,8 +74,13 @@ class _Model:
         self.steps += self._optimizers.get(optimizer, False)
         return self._optimizers.get(optimizer, False)
 
-    def note_compared(self) -> None:
+    def name_digest(self, occasion: str) -> str:
+        """The weights may change between two checkpoints of one step."""
+        if self.compared_steps != self.steps:
+            self._occasions.clear()
         self.compared_steps = self.steps
+        self._occasions[occasion] += 1
+        return f"{self.name}/{self.steps}/{occasion}/{self._occasions[occasion]}"
 
     def note_agreement(self, step: int) -> None:
         self.agreed = step
@@ -128,8 +136,10 @@ class ReplicaWatch:
         # A digest waits for the GPU, then for the store worker, and on the group's first rank for the other ranks.
         self._unread: deque[_Digest] = deque(maxlen=_KEPT)
         self._unposted: deque[tuple[_Digest, list[Any]]] = deque(maxlen=_KEPT)
-        self._unjudged: deque[tuple[_Digest, Deadline]] = deque(maxlen=_KEPT)
-        self._posted: deque[tuple[str, int, int]] = deque(maxlen=_KEPT)
+        self._unjudged: deque[_Digest] = deque(maxlen=_KEPT)
+        self._posted: deque[tuple[str, int, int | None]] = deque(maxlen=_KEPT)
+        self._slots = itertools.cycle(range(_KEPT))
+        self._idle_ticks = 0
         self._latest: _Digest | None = None
         self._has_warned = False
 
@@ -168,6 +178,7 @@ class ReplicaWatch:
 
     def is_decided(self, store: ControlStore) -> bool:
         """Runs on the store worker. Whether this rank has done its part for the latest digest, and may go on."""
+        self._idle_ticks = 0
         self.tick(store)
         if (latest := self._latest) is None:
             return True
@@ -182,13 +193,13 @@ class ReplicaWatch:
         """Runs on the store worker."""
         if self._unposted:
             self._post(store)
-        while self._unjudged and not self._unjudged[0][1].remaining:
-            self._unjudged.popleft()
-        if not self._unjudged:
+        self._idle_ticks += 1
+        is_time = self._idle_ticks.bit_count() == 1 or self._idle_ticks % _LONGEST_PAUSE == 0
+        if not (self._unjudged and is_time):
             return
-        posts = store.posts("digests", {rank for own, _ in self._unjudged for rank in own.model.ranks})
+        posts = store.posts("digests", {rank for own in self._unjudged for rank in own.model.ranks})
         by_label = {rank: {label: rest for label, *rest in entries} for rank, entries in posts.items()}
-        for own, _ in list(self._unjudged):
+        for own in list(self._unjudged):
             if all(own.label in by_label.get(rank, ()) for rank in own.model.ranks):
                 self._judge(store, own, {rank: by_label[rank][own.label] for rank in own.model.ranks})
 
@@ -202,35 +213,41 @@ class ReplicaWatch:
         parameters, unreduced = model.parameters(elsewhere)
         if not parameters or self._has_warned or is_capturing():
             return
-        model.note_compared()
         calls = sum(self._control.tracker.entered.get(f"{kind}/{model.group}", 0) for kind in ("gloo", "nccl"))
-        label = f"{model.name}/{occasion}/{model.steps}/{calls}"
+        label = f"{model.name_digest(occasion)}/{calls}"
         copy = HostCopy([_sum_of_bits(one) for one in parameters.values()])
         self._add(_Digest(model, label, step, list(parameters), unreduced, model.settings(), copy))
 
     def _post(self, store: ControlStore) -> None:
+        rank, self._idle_ticks = self._control.rank, 0
         while self._unposted:
             own, values = self._unposted.popleft()
-            slot = (self._posted[-1][2] + 1) % _KEPT if self._posted else 0
-            store.post(f"replica/{slot}", [own.label, Replica(values=values, settings=own.settings)])
-            self._posted.append((own.label, digest(*values), slot))
-            if own.model.ranks[0] == self._control.rank:
-                self._unjudged.append((own, Deadline(_PATIENCE_SECONDS)))
+            hash_, slot = digest.__wrapped__(values), None
+            # The details are large, and those of one rank serve for all that have its hash.
+            first, its_hash = store.claim(f"replica/{own.model.group}", own.label, [rank, hash_])
+            if first == rank or its_hash != hash_:
+                slot = next(self._slots)
+                store.post(f"replica/{slot}", [own.label, Replica(values=values, settings=own.settings)])
+            self._posted.append((own.label, hash_, slot))
+            if own.model.ranks[0] == rank:
+                self._unjudged.append(own)
         store.post("digests", list(self._posted))
 
-    def _judge(self, store: ControlStore, own: _Digest, entries: dict[int, list[int]]) -> None:
-        """`entries` has each rank's hash, and the slot with its details."""
-        earlier = [pair for pair in self._unjudged if pair[0].model is own.model]
+    def _judge(self, store: ControlStore, own: _Digest, entries: dict[int, list[Any]]) -> None:
+        """`entries` has each rank's hash, and the slot with its details if it has posted any."""
+        earlier = [other for other in self._unjudged if other.model is own.model]
         # Those of the model's that some rank has not taken by now, it never will.
-        for pair in earlier[: [other for other, _ in earlier].index(own) + 1]:
-            self._unjudged.remove(pair)
-        hashes = {rank: entry[0] for rank, entry in entries.items()}
+        for other in earlier[: earlier.index(own) + 1]:
+            self._unjudged.remove(other)
+        hashes = {rank: hash_ for rank, (hash_, _) in entries.items()}
         if len(variants := divergence.variants_of(hashes)) == 1:
             if own.step is not None:
                 own.model.note_agreement(own.step)
         elif not self._has_warned and store.failure() is None:
-            firsts = [ranks[0] for ranks in variants[: divergence.MOST_VARIANTS]]
-            details = {rank: store.posts(f"replica/{entries[rank][1]}", [rank])[rank] for rank in firsts}
+            details = {}
+            for ranks in variants[: divergence.MOST_VARIANTS]:
+                poster = next(rank for rank in ranks if entries[rank][1] is not None)
+                details[ranks[0]] = store.posts(f"replica/{entries[poster][1]}", [poster])[poster]
             # A rank that is far ahead has overwritten them, and a later digest will differ too.
             if all(label == own.label for label, _ in details.values()):
                 self._report(store, _explain(own, hashes, {rank: replica for rank, (_, replica) in details.items()}))

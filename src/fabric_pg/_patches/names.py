@@ -93,7 +93,7 @@ NAMES = (
     Names("torch.distributed.fsdp._common_utils", "HandleTrainingState.IDLE TrainingState.IDLE"),
     Names("torch.distributed.fsdp._flat_param.FlatParamHandle", "_prefetched _training_state reshard"),
     # For the first NaN, which is looked for only where that can be done.
-    Names("torch", "_foreach_norm Tensor._values amp.GradScaler._scale", _optional),
+    Names("torch", "_foreach_norm Tensor._values Tensor._version amp.GradScaler._scale", _optional),
     Names("torch.distributed.fsdp", "FullyShardedDataParallel._is_root", _optional),
     Names("torch.distributed.fsdp._flat_param.FlatParameter", "_fqns _is_padding_mask _numels_with_padding", _optional),
     Names("torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam", "_param_fqn", _optional),

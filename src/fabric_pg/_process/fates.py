@@ -8,7 +8,7 @@ import re
 import signal
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -53,12 +53,12 @@ class Fates:
     def __init__(self) -> None:
         self._pids: Mapping[int, int] = {}
         self._handles: dict[int, int] = {}
-        self._folder: Path | None = None
+        self._folder: Callable[[], Path | None] = lambda: None
         self._known: dict[int, Fate] = {}
         self._lock = threading.RLock()
 
-    def watch(self, pids: Mapping[int, int], folder: Path | None) -> None:
-        """`pids` is by rank, and `folder` has the crash dumps."""
+    def watch(self, pids: Mapping[int, int], folder: Callable[[], Path | None]) -> None:
+        """`pids` is by rank, and `folder` gives that of the crash dumps."""
         self._pids, self._folder = pids, folder
         with self._lock, contextlib.suppress(AttributeError, OSError):
             for rank in list(pids)[:_MOST_HANDLES]:
@@ -69,7 +69,7 @@ class Fates:
         if rank in self._pids and not self._known.get(rank):
             status = self._ask_handle(rank)
             status = _ask_zombie(self._pids[rank]) if status is None else status
-            dump = _read_dump(dump_path(self._folder, rank)) if self._folder is not None else Fate()
+            dump = _read_dump(dump_path(folder, rank)) if (folder := self._folder()) else Fate()
             self._known[rank] = dump if status is None else _with_stack(_from_status(status), dump)
         return self._known.get(rank, {})
 
@@ -122,34 +122,21 @@ class CrashDump:
     """Has `faulthandler` write this process's crash to a file, unless the program has a handler of its own."""
 
     def __init__(self) -> None:
-        self._file: tuple[Path, int] | None = None
+        self._descriptor: int | None = None
         self._has_enabled = False
-        self._lock = threading.RLock()
-        os.register_at_fork(after_in_child=self._leave_to_parent)
+        os.register_at_fork(after_in_child=lambda: self.stop_writing_to(self._descriptor))
 
-    def write_to(self, path: Path) -> None:
-        with self._lock:
-            if self._has_enabled or not _is_segfault_caught():
-                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-                self._switch_to((path, descriptor))
+    def write_to(self, descriptor: int) -> None:
+        if self._has_enabled or not _is_segfault_caught():
+            faulthandler.enable(descriptor, all_threads=False)
+            self._descriptor, self._has_enabled = descriptor, True
 
-    def stop_writing_to(self, path: Path) -> None:
+    def stop_writing_to(self, descriptor: int | None) -> None:
         """It stays on, for stderr. Turning it off would also remove a handler that was installed since, as Java's."""
-        with self._lock:
-            if self._file is not None and self._file[0] == path:
-                self._switch_to(None)
-                path.unlink(missing_ok=True)
-
-    def _switch_to(self, file: tuple[Path, int] | None) -> None:
-        faulthandler.enable(2 if file is None else file[1], all_threads=False)
-        earlier, self._file, self._has_enabled = self._file, file, True
-        if earlier is not None:
-            os.close(earlier[1])
-
-    def _leave_to_parent(self) -> None:
-        self._lock = threading.RLock()
-        if self._file is not None:
-            self._switch_to(None)
+        if descriptor is not None and descriptor == self._descriptor:
+            self._descriptor = None
+            if faulthandler.is_enabled():
+                faulthandler.enable(2, all_threads=False)
 
 
 def _is_segfault_caught() -> bool:
