@@ -11,11 +11,13 @@ import pytest
 from harness import die, endings_of_processes, in_processes
 from insight import Module, command, in_background, launched, wait_until
 from models import new_trainer
-from running import fresh_python
+from running import fresh_python, python
 
 from fabric_pg import TorchCollective
 from fabric_pg._cli import main, top
 from fabric_pg._cli.console import lines_of
+from fabric_pg._insight.folder import is_alive, rank_files
+from fabric_pg._process.fates import crashes_in
 from fabric_pg._process.processes import namespace
 
 JOB = """
@@ -33,6 +35,18 @@ def train(fabric):
         time.sleep(0.05)
 plugin = fabric_pg.TorchCollective(report_dir="reports")
 L.Fabric(accelerator="cpu", devices=3, plugins=[plugin]).launch(fabric_pg.restartable(train))
+"""
+
+ALL_CRASH = """
+import ctypes, time, lightning as L, fabric_pg
+fabric = L.Fabric(accelerator="cpu", devices=2, plugins=[fabric_pg.TorchCollective(report_dir="reports")])
+fabric.launch()
+def decode():
+    # It keeps the GIL, so neither rank can see the other die.
+    ctypes.PyDLL(None).sleep(2)
+    ctypes.string_at(0)
+fabric.barrier()
+decode()
 """
 
 
@@ -167,9 +181,22 @@ def test_a_failure_is_explained_from_its_file_or_any_folder_above(record, capsys
     assert f"fabric-pg report {record.parent}" in one_line(capsys, "top", record.parent)
 
 
+@pytest.mark.slow
+def test_ranks_that_all_crash_at_once_are_explained_by_their_dumps(tmp_path, capsys):
+    (tmp_path / "job.py").write_text(ALL_CRASH)
+    python("job.py", cwd=tmp_path)
+    (folder,) = (tmp_path / "reports").iterdir()
+    wait_until(lambda: len(crashes_in(folder)) == 2)
+    assert not (folder / "failure.json").exists()
+    assert main(["report", str(tmp_path / "reports")]) == 0
+    assert re.search(r"SIGSEGV: ranks 0, 1 crashed.*job.py:8 in decode", capsys.readouterr().out, re.S)
+    wait_until(lambda: not any(is_alive(json.loads(file.read_text())) for file in rank_files(folder)))
+    assert f"fabric-pg report {folder}" in one_line(capsys, "top", tmp_path / "reports")
+
+
 def test_the_record_of_format_1_still_opens(capsys):
     assert main(["report", os.path.join(os.path.dirname(__file__), "../saved/format1/failure.json")]) == 0
-    assert re.search(r"^1 .* died of SIGSEGV .* in read_batch", capsys.readouterr().out, re.S | re.M)
+    assert re.search(r"^1 .* \d+\+ +died of SIGSEGV .* in read_batch", capsys.readouterr().out, re.S | re.M)
 
 
 def test_a_record_is_read_however_it_was_saved_or_is_refused_in_one_line(record, tmp_path, capsys):
@@ -181,6 +208,7 @@ def test_a_record_is_read_however_it_was_saved_or_is_refused_in_one_line(record,
     capsys.readouterr()
     damaged = ["", text[:200], "[]", "\0" * 9, json.dumps(json.loads(text) | {"processes": [3]})]
     damaged += [json.dumps({key: value for key, value in json.loads(text).items() if key != "time"})]
+    damaged += [text.replace('"rank": 0', '"rank": Infinity')]
     for content in damaged:
         path.write_text(content)
         assert "is damaged" in one_line(capsys, "report", path)

@@ -11,8 +11,15 @@ import psutil
 from fabric_pg._cli.console import CommandError
 from fabric_pg._insight import folder
 from fabric_pg._insight.folder import FAILURE_FILE, FORMAT_VERSION, Address
+from fabric_pg._process.fates import crashes_in
 
 _MOST_LISTED = 4
+_ADDRESS_KEYS = {
+    **dict.fromkeys(("job", "name", "program", "host", "pid_namespace"), str),
+    **dict.fromkeys(("generation", "size", "pid"), int),
+    **dict.fromkeys(("started", "opened"), float),
+    "store": (list, type(None)),
+}
 
 
 class RunningJob(NamedTuple):
@@ -40,11 +47,22 @@ def read_json(path: Path, keys: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
+def read_address(file: Path) -> Address:
+    return cast(Address, read_json(file, _ADDRESS_KEYS))
+
+
+def failure_in(job: Path) -> Path | None:
+    """Its record, or the folder itself if the ranks have crashed and none was left to write one."""
+    if (path := job / FAILURE_FILE).is_file():
+        return path
+    return job if crashes_in(job) and folder.rank_files(job) else None
+
+
 def find_failure(given: Path | None) -> tuple[Path, int]:
-    """The newest record, and how many there are."""
+    """The newest, and how many there are."""
     if given is not None and given.is_file():
         return given, 1
-    records = [path for job in _job_folders(given) if (path := job / FAILURE_FILE).is_file()]
+    records = [path for job in _job_folders(given) if (path := failure_in(job))]
     if not records:
         raise CommandError(f"there is no record of a failure in {given or folder.default_root()}.")
     return max(records, key=lambda path: (path.stat().st_mtime, path)).resolve(), len(records)
@@ -113,19 +131,17 @@ def _running_among(paths: list[Path], problems: list[CommandError]) -> list[Runn
 
 def _running_in(path: Path) -> Iterator[RunningJob]:
     """At most one. A rank on this host is best, since only that can be seen to be alive."""
-    keys = {**dict.fromkeys(("job", "name", "program", "host", "pid_namespace"), str), "store": (list, type(None))}
-    keys |= {**dict.fromkeys(("generation", "size", "pid"), int), "started": float, "opened": float}
     remote, is_stale = None, False
     for file in folder.rank_files(path):
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            address = cast(Address, read_json(file, keys))
+            address = read_address(file)
             if is_alive := folder.is_alive(address):
                 yield RunningJob(path.resolve(), address, True)
                 return
             remote, is_stale = (address, is_stale) if is_alive is None else (remote, True)
-    if remote is not None and not (path / FAILURE_FILE).exists():
+    if remote is not None and not failure_in(path):
         yield RunningJob(path.resolve(), remote, False)
-    elif (path / FAILURE_FILE).is_file():
+    elif failure_in(path):
         raise CommandError(f"no job is running. One has failed: fabric-pg report {path}")
     elif is_stale:
         raise CommandError(f"no job is running. {path} is stale: the processes of its job are gone.")

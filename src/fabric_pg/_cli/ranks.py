@@ -80,14 +80,15 @@ def _row(members: Sequence[Process]) -> list[object]:
     ranks = name_ranks(member["rank"] for member in members).partition(" ")[2]
     if len(ranks) > _LONGEST_LIST:
         ranks = f"{ranks[: ranks.rfind(',', 0, _LONGEST_LIST - 14)]}, ... ({len(members):,} in all)"
+    is_earlier = first.get("seen") == "earlier"
     place = describe_call(first["call"]) if first.get("call") else first.get("line", "")
     return [
         ranks,
         hosts.pop() if len(hosts) == 1 else f"{len(hosts)} hosts",
-        _range([member["step"] for member in members if "step" in member], "{:,}"),
+        _range([member["step"] for member in members if "step" in member], "{:,}+" if is_earlier else "{:,}"),
         text(first["state"], _STYLES.get(first["state"], "bold red")),
         _range([member["waiting"] for member in members if "waiting" in member], "{:.0%}"),
-        f"last seen: {place}" if place and first.get("seen") == "earlier" else place,
+        f"last seen: {place}" if place and is_earlier else place,
     ]
 
 

@@ -1,6 +1,7 @@
 """`fabric-pg report`: explains a `failure.json`."""
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from rich.console import Group, RenderableType
 from fabric_pg._cli import jobs, ranks
 from fabric_pg._cli.console import CommandError, ending_with_one_line, show, table, text
 from fabric_pg._diagnosis.messages import name_ranks
-from fabric_pg._insight.folder import TIMELINE_FILE
+from fabric_pg._insight.folder import TIMELINE_FILE, rank_files
+from fabric_pg._process.fates import crashes_in, dump_path
 
 _KEYS = {"error": str, "message": str, "ranks": list, "processes": list}
 _MOST_HISTORIES = 4
@@ -19,15 +21,37 @@ _CALLS = 4
 @ending_with_one_line
 def run(options: argparse.Namespace) -> int:
     path, count = jobs.find_failure(options.report_dir)
-    record = jobs.read_json(path, _KEYS)
+    record = _record_of_crashes(path) if path.is_dir() else jobs.read_json(path, _KEYS)
     try:
         parts = _explain(record, path)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise CommandError(f"{path} is damaged: {type(error).__name__}: {error}") from None
     if count > 1:
         parts.append(text(f"This is the latest of {count} failures. For another, give its folder."))
     show(Group(*parts))
     return 0
+
+
+def _record_of_crashes(folder: Path) -> dict[str, Any]:
+    """As much of a `failure.json` as the crash dumps tell."""
+    address, crashes = jobs.read_address(rank_files(folder)[0]), crashes_in(folder)
+    processes = []
+    for rank in range(address["size"]):
+        fate = crashes.get(rank, {})
+        stacks = {"the thread that crashed": fate["stack"]} if fate else {}
+        processes.append(
+            {"rank": rank, "seen": "never", "signal": fate.get("signal"), "exit_code": None, "stacks": stacks}
+        )
+    moment = time.localtime(dump_path(folder, min(crashes)).stat().st_mtime)
+    return {
+        **address,
+        "error": ", ".join(sorted({fate["signal"] for fate in crashes.values()})),
+        "message": f"{name_ranks(crashes)} crashed, and no rank was left to write a full record.",
+        "ranks": list(crashes),
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z", moment),
+        "warnings": [],
+        "processes": processes,
+    }
 
 
 def _explain(record: dict[str, Any], path: Path) -> list[RenderableType]:

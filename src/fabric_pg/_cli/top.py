@@ -92,7 +92,7 @@ def _next_reader(reader: "_Reader") -> "_Reader":
         if not has_failed and deadline.remaining < _RECOVERY_SECONDS - _READ_SECONDS:
             break
         clock.sleep(reader.interval / 4)
-    if (job.path / FAILURE_FILE).exists():
+    if jobs.failure_in(job.path):
         raise CommandError(f"the job has failed: fabric-pg report {job.path}")
     if problem is not None and reader.are_ranks_alive():
         raise problem

@@ -118,6 +118,12 @@ def dump_path(folder: Path, rank: int) -> Path:
     return folder / f"crash-{rank}.txt"
 
 
+def crashes_in(folder: Path) -> dict[int, Fate]:
+    """By rank."""
+    ranks = sorted(int(number) for path in folder.glob("crash-*.txt") if (number := path.stem[6:]).isdecimal())
+    return {rank: fate for rank in ranks if (fate := _read_dump(dump_path(folder, rank)))}
+
+
 class CrashDump:
     """Has `faulthandler` write this process's crash to a file, unless the program has a handler of its own."""
 
