@@ -115,6 +115,27 @@ def test_a_scalers_overflows_are_no_alarm_but_a_nan_in_the_loss_is(owner, is_los
 
 
 @pytest.mark.slow
+def test_a_scaler_excuses_the_overflows_of_two_optimizers_but_nothing_long_after():
+    def train(fabric):
+        pairs, scaler = [set_up(fabric) for _ in range(2)], torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        for _ in range(3):
+            factors = zip(pairs, (1e-9, 1000), strict=True)
+            losses = [scaler.scale(factor * model(rows(fabric)).square().mean()) for (model, _), factor in factors]
+            for (_, optimizer), loss in zip(pairs, losses, strict=True):
+                loss.backward()
+                scaler.step(optimizer)
+                optimizer.zero_grad()
+            scaler.update()
+        assert scaler.get_scale() < 2.0**126
+        model, optimizer = pairs[0]
+        train_steps(
+            fabric, model, optimizer, 11, lambda step: fabric.global_rank and step == 10 and spoil(model.module[0])
+        )
+
+    assert_names(warnings_of(launched(train), 2), 13, 1, "'0.weight'")
+
+
+@pytest.mark.slow
 def test_a_scaler_in_compiled_code_raises_no_alarm():
     def train(fabric):
         model, optimizer = set_up(fabric)

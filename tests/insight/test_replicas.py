@@ -90,6 +90,48 @@ def test_with_fabric_an_epoch_ends_with_its_loader():
     assert "between step 8 and step 11" in warnings_of(launched(train), 2)[0]
 
 
+@pytest.mark.slow
+def test_drift_after_uneven_inputs_is_found():
+    def train(fabric):
+        with_uneven_inputs(fabric, *(pair := set_up(fabric)))
+        train_steps(
+            fabric, *pair, 130, lambda step: fabric.global_rank and step == 20 and nudge(pair[0].module[0].bias)
+        )
+
+    assert "in '0.bias'" in warnings_of(launched(train), 2)[0]
+
+
+@pytest.mark.slow
+def test_a_step_that_one_rank_skips_is_found(tmp_path):
+    def train(fabric):
+        model, optimizer = set_up(fabric)
+        for step in range(7):
+            fabric.backward(model(rows(fabric)).square().mean())
+            if (fabric.global_rank, step) != (1, 5):
+                optimizer.step()
+        fabric.save(tmp_path / "last.ckpt", {"model": model})
+
+    assert "between step 4 and step 7" in warnings_of(launched(train), 2)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_divergence", ["warn", "raise"])
+@pytest.mark.parametrize("steps", [(3, 4), (4, 3)], ids=str)
+def test_nobody_waits_for_a_digest_that_some_ranks_never_take(steps, on_divergence, tmp_path, monkeypatch):
+    for name in ("_VERDICT_SECONDS", "_VERDICT_SECONDS_TO_RAISE"):
+        monkeypatch.setattr(f"fabric_pg._insight.insight.{name}", 3600)
+
+    def train(fabric):
+        model, optimizer = set_up(fabric)
+        for epoch in range(2):
+            with model._forward_module.join():
+                train_steps(fabric, model, optimizer, steps[fabric.global_rank])
+            if epoch == 0:
+                fabric.save(tmp_path / "last.ckpt", {"model": model})
+
+    assert warnings_of(launched(train, on_divergence=on_divergence), 2) == []
+
+
 def unfrozen_later(fabric):
     (net := new_net())[0].requires_grad_(False)
     model, optimizer = set_up(fabric, net)
@@ -142,17 +184,21 @@ def with_zero(fabric):
     train_steps(fabric, model, fabric.setup_optimizers(optimizer), 5)
 
 
-def with_uneven_inputs(fabric):
-    model, optimizer = set_up(fabric)
+def with_uneven_inputs(fabric, *pair):
+    model, optimizer = pair or set_up(fabric)
     for _ in range(3):
         with model._forward_module.join():
             train_steps(fabric, model, optimizer, 3 + 2 * fabric.global_rank)
 
 
 def with_an_optimizer_of_one_rank(fabric):
-    model, optimizer = set_up(fabric)
-    own = fabric.setup_optimizers(torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1))
-    train_steps(fabric, model, optimizer, 9, lambda _: fabric.global_rank and own.step())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net := new_net(), ["2.weight"])
+    model, optimizer = set_up(fabric, net)
+    own = fabric.setup_optimizers(torch.optim.SGD([nn.Parameter(torch.ones(1)), net[2].weight], lr=0.01))
+    for _ in range(9):
+        fabric.backward(model(rows(fabric)).square().mean())
+        for one in [own, optimizer] if fabric.global_rank else [optimizer]:
+            one.step()
 
 
 def with_a_conversion_on_rank_0_after_the_training(fabric):
@@ -231,7 +277,8 @@ def test_a_digest_sees_every_value_wherever_the_tensor_lies(dtype, length):
 
 
 def test_the_schedule():
-    assert list(filter(is_due, range(1, 350))) == [1, 2, 3, 4, 8, 16, 32, 64, 100, 200, 300]
+    due = [step for step in range(1, 350) if is_due(step, calls=2 + 3 * step, calls_in_step=3)]
+    assert due == [1, 2, 3, 4, 8, 16, 32, 64, 101, 202, 303]
 
 
 @pytest.mark.parametrize("kind", [TorchCollective, GlooCollective])

@@ -15,7 +15,8 @@ from fabric_pg._text import align_columns, clip, name_some
 MOST_VARIANTS = 8
 _UNSEEN = (
     "The cause cannot be seen. Does some code change weights or gradients after DDP's reduction, on some ranks only or "
-    "with a rank's own data or random numbers? Is there an optimizer step inside `no_sync()`?"
+    "with a rank's own data or random numbers? Do some ranks skip an optimizer step, or swap in other weights, such as "
+    "an EMA? Is there a step inside `no_sync()`?"
 )
 
 

@@ -25,6 +25,8 @@ from fabric_pg._text import name_some, plural
 _TICKS_FOR_CLAIMS = 4
 _MOST_UNREAD = 4096
 _MOST_LOSSES = 64
+# The steps of other optimizers may come between the scaling of a loss and its backward pass.
+_MOST_OPTIMIZERS = 8
 
 Named = list[tuple[str, Tensor]]
 
@@ -56,8 +58,9 @@ class GradientWatch:
         # Of the present reduction: the addresses of its buckets, and the addresses and versions of checked gradients.
         self._buckets: set[int] = set()
         self._checked: set[tuple[int, int]] = set()
-        # What a gradient scaler has scaled in this step, and the scale.
+        # The latest losses that a gradient scaler has scaled with no step between them, and the scale.
         self._scaled: deque[tuple[Tensor, Tensor]] = deque(maxlen=_MOST_LOSSES)
+        self._steps_since_scaled = 0
         self._unread: deque[tuple[_When, list[str], HostCopy]] = deque(maxlen=_MOST_UNREAD)
         self._finding: _Finding | None = None
         self._claims_end: Deadline | None = None
@@ -72,11 +75,16 @@ class GradientWatch:
         self._models[model] = _Model(model)
 
     def note_scaled(self, loss: Tensor, scale: Tensor) -> None:
+        if self._steps_since_scaled:
+            self._scaled.clear()
         self._scaled.append((loss.detach(), scale))
+        self._steps_since_scaled = 0
 
     def end_step(self) -> None:
         self._passes_in_step = 0
-        self._scaled.clear()
+        self._steps_since_scaled += 1
+        if self._steps_since_scaled == _MOST_OPTIMIZERS:
+            self._scaled.clear()
         self._begin_reduction()
         self.read(Deadline(0))
 

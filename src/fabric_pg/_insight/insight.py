@@ -163,6 +163,7 @@ class Insight:
     def finish(self) -> None:
         """The process may end next, so it waits a little for what has yet to be said."""
         with self._explaining("compare the replicas"):
+            self._replicas.end()
             self._settle()
 
     def note_exception(self) -> None:

@@ -30,33 +30,41 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._text import clip
 from fabric_pg._transports.check import digest
 
-_EVERY = 100
+# A prime, so that no pattern of calls keeps missing it.
+_EVERY = 101
 # So many of a rank's digests are in the store.
 _KEPT = 16
 # While some are missing, the ticks between two looks for them double up to this.
 _LONGEST_PAUSE = 32
-_SET_UP = "set-up"
+_SET_UP, _END = "set-up", "end"
 _FROZEN = "it was frozen, or not yet there, when the model was set up. Unfreeze it before, or set the model up again."
 _OUTSIDE = "it is in the optimizer, but not in the module that was set up. Make it a part of that module."
 
 
-def is_due(steps: int) -> bool:
-    """After each of the first steps, then ever more rarely."""
-    return steps <= 4 or steps % _EVERY == 0 or (steps < _EVERY and steps.bit_count() == 1)
+def is_due(steps: int, calls: int, calls_in_step: int) -> bool:
+    """After each of the first steps, then ever more rarely. The ranks agree on the calls even if not on the steps."""
+    is_early = steps <= 4 or (steps < _EVERY and steps.bit_count() == 1)
+    return is_early or (calls_in_step > 0 and calls // calls_in_step % _EVERY == 0)
 
 
 class _Model:
     """One `DistributedDataParallel`, and the optimizers that have stepped it. It keeps none of them alive."""
 
-    def __init__(self, model: DistributedDataParallel, name: str) -> None:
+    def __init__(self, model: DistributedDataParallel, name: str, entered: dict[str, int]) -> None:
+        """`entered` has the number of the last call in each group."""
         self.name = name
         self.group = common_name(model.process_group)
         self.ranks = dist.get_process_group_ranks(model.process_group)
         self.steps = 0
         self.compared_steps = 0
+        self.has_ended = False
         # The last step at which the replicas were the same.
         self.agreed: int | None = None
         self._model = weakref.ref(model)
+        self._entered = entered
+        self._keys = f"gloo/{self.group}", f"nccl/{self.group}"
+        # The calls up to the latest step, and the steps since the last of them.
+        self._point = self._named_point = (self._calls(), 0)
         self._occasions = Counter[str]()
         self._reduced = {name for name, one in ddp.replicated_parameters(model) if one.requires_grad}
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -66,21 +74,26 @@ class _Model:
         return self._model()
 
     def count_step(self, optimizer: Optimizer) -> bool:
-        """Returns whether the optimizer is one of this model's."""
+        """Counts it if the optimizer is one of this model's. Returns whether a digest is due."""
         if optimizer not in self._optimizers and (model := self.model) is not None:
-            self._optimizers[optimizer] = not set(map(id, _trained_by(optimizer))).isdisjoint(
-                map(id, model.parameters())
-            )
-        self.steps += self._optimizers.get(optimizer, False)
-        return self._optimizers.get(optimizer, False)
+            replicated = {id(one) for _, one in ddp.replicated_parameters(model)}
+            self._optimizers[optimizer] = not replicated.isdisjoint(map(id, _trained_by(optimizer)))
+        if not self._optimizers.get(optimizer):
+            return False
+        (earlier, steps), calls = self._point, self._calls()
+        self._point = (calls, steps + 1 if calls == earlier else 1)
+        self.steps += 1
+        return is_due(self.steps, calls, calls - earlier)
 
     def name_digest(self, occasion: str) -> str:
-        """The weights may change between two checkpoints of one step."""
-        if self.compared_steps != self.steps:
+        """The same on ranks that are at the same point, also if one has skipped a step or had fewer batches."""
+        point = max(self._point, (self._calls(), 0))
+        if point != self._named_point:
             self._occasions.clear()
-        self.compared_steps = self.steps
+        self._named_point, self.compared_steps = point, self.steps
+        # The weights may change between two checkpoints at one point.
         self._occasions[occasion] += 1
-        return f"{self.name}/{self.steps}/{occasion}/{self._occasions[occasion]}"
+        return f"{self.name}/{point}/{occasion}/{self._occasions[occasion]}"
 
     def note_agreement(self, step: int) -> None:
         self.agreed = step
@@ -104,6 +117,9 @@ class _Model:
             if (text := _as_setting(value))
         }
 
+    def _calls(self) -> int:
+        return sum(self._entered.get(key, 0) for key in self._keys)
+
     def _own_optimizers(self) -> list[Optimizer]:
         return [optimizer for optimizer, is_own in self._optimizers.items() if is_own]
 
@@ -113,9 +129,8 @@ class _Digest:
     """This rank's side of one comparison."""
 
     model: _Model
-    # The same on ranks that are at the same point: the model, the occasion, its steps, and its group's last call.
     label: str
-    # None at set-up.
+    # None at set-up and at the end.
     step: int | None
     names: list[str]
     unreduced: dict[str, str]
@@ -146,14 +161,14 @@ class ReplicaWatch:
     def watch(self, model: DistributedDataParallel) -> None:
         group = common_name(model.process_group)
         self._counts[group] += 1
-        watched = _Model(model, f"{self._run}/{group}/{self._counts[group]}")
+        watched = _Model(model, f"{self._run}/{group}/{self._counts[group]}", self._control.tracker.entered)
         if len(watched.ranks) > 1:
             self._models = [*(other for other in self._models if other.model is not None), watched]
             self._add(_Digest(watched, f"{watched.name}/{_SET_UP}", None, ddp.layout(model), {}, {}, None))
 
     def end_step(self, optimizer: Optimizer, step: int) -> None:
         for model in self._models:
-            if model.count_step(optimizer) and is_due(model.steps):
+            if model.count_step(optimizer):
                 self._take(model, "step", step)
         self.read(Deadline(0))
 
@@ -161,6 +176,13 @@ class ReplicaWatch:
         for model in () if self._control.has_failed else self._models:
             if model.steps > model.compared_steps or not only_if_stepped:
                 self._take(model, occasion, step)
+
+    def end(self) -> None:
+        """An empty digest, which all ranks take. It ends the wait for earlier ones that only some have taken."""
+        for model in self._models:
+            if not model.has_ended:
+                model.has_ended = True
+                self._add(_Digest(model, f"{model.name}/{_END}", None, [], {}, {}, None))
 
     def read(self, deadline: Deadline) -> None:
         """What the GPU has finished. For the program's thread."""
@@ -183,7 +205,8 @@ class ReplicaWatch:
         if (latest := self._latest) is None:
             return True
         if (judge := latest.model.ranks[0]) == self._control.rank:
-            return not self._unjudged
+            # The others wait for the verdict on an empty one only if it could be an error.
+            return not any(own.names or self._raises for own in self._unjudged)
         return not self._raises or store.posts("judged", [judge]).get(judge) == latest.label
 
     def stop_waiting(self) -> None:
@@ -213,8 +236,7 @@ class ReplicaWatch:
         parameters, unreduced = model.parameters(elsewhere)
         if not parameters or self._has_warned or is_capturing():
             return
-        calls = sum(self._control.tracker.entered.get(f"{kind}/{model.group}", 0) for kind in ("gloo", "nccl"))
-        label = f"{model.name_digest(occasion)}/{calls}"
+        label = model.name_digest(occasion)
         copy = HostCopy([_sum_of_bits(one) for one in parameters.values()])
         self._add(_Digest(model, label, step, list(parameters), unreduced, model.settings(), copy))
 
