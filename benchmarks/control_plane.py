@@ -10,6 +10,7 @@ import multiprocessing
 import socket
 import time
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import torch.distributed as dist
@@ -28,17 +29,18 @@ CONTEXT = multiprocessing.get_context("fork")
 
 
 def idle_share(seconds):
-    """Of one core, in the whole process. Rank 0 also serves the store."""
+    """Of one core, in the whole process, and its requests. Rank 0 also serves the store."""
 
     def idle(collective):
         collective.barrier()
-        before = time.process_time()
+        before, earlier = time.process_time(), Counting.requests
         time.sleep(seconds)
-        used = time.process_time() - before
+        used, requests = time.process_time() - before, Counting.requests - earlier
         collective.barrier()
-        return used / seconds
+        return f"{used / seconds:.2%} and {requests / seconds:.1f}"
 
-    return run(idle, 4)
+    with mock.patch.multiple(control_store, PrefixStore=Counting, tcp_client_of=lambda store: Counting("", store)):
+        return run(idle, 4)
 
 
 class Counting:
@@ -119,7 +121,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--ranks", type=int, nargs="+", default=[16, 256, 1024])
     arguments = parser.parse_args()
-    print("Idle, share of a core by rank:", ", ".join(f"{share:.2%}" for share in idle_share(arguments.seconds)))
+    print("Idle, share of a core and requests a second, by rank:", ", ".join(idle_share(arguments.seconds)))
     print(f"Waiting in a call, with the watchdog: {run(share_of_a_long_wait, 2)[0]:.2%}")
     print("| Ranks | Tick, ms | Requests a second, each | In all | Store, share of a core | All told, ms |")
     print("|---|---|---|---|---|---|")

@@ -37,11 +37,11 @@ STEP_SECONDS = 0.05
 # Everything that a step or the store's thread calls.
 PARTS = [
     (Journal, "begin_wait end_wait note_call begin_activity end_activity end_step"),
-    (GradientWatch, "before_reduction end_step tick"),
+    (GradientWatch, "before_reduction _check_models end_step tick"),
     (ReplicaWatch, "end_step tick"),
     (StatusWriter, "post"),
     (StragglerWatch, "look"),
-    (StreamTimer, "time_end_of_backward"),
+    (StreamTimer, "time_end_of_backward read"),
     (Insight, "end_step"),
 ]
 

@@ -120,7 +120,9 @@ PROGRAMS = {program.__name__: program for program in (calls, trainer, ddp, fsdp,
 def measure(program, contender):
     command = [sys.executable, __file__, "--as", program, contender]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    # Without the plugin, a Gloo process often aborts as it exits.
+    assert done.stdout.endswith("}\n"), done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -141,7 +143,7 @@ def main():
     if arguments.role:
         times = PROGRAMS[arguments.role[0]](PLUGINS[arguments.role[1]]())
         if dist.get_rank() == 0:
-            print(json.dumps(times))
+            print(json.dumps(times), flush=True)
     elif arguments.nccl:
         for row, (stock, ours) in compare("nccl", ["stock", "shared memory"], arguments.rounds):
             print(f"{row} holds its caller for {ours * 1e6:.0f} µs, and in stock for {stock * 1e6:.0f} µs.")
