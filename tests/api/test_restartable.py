@@ -86,6 +86,7 @@ def test_a_later_launch_keeps_the_new_ranks_and_can_recover_too():
     assert [ending.value for ending in endings_of_processes(work, 3)] == [expected, None, expected]
 
 
+@pytest.mark.slow
 def test_a_rank_that_was_left_out_does_not_save(tmp_path):
     def train(fabric):
         generation = fabric.collective.status().generation
@@ -199,6 +200,7 @@ def test_under_torchrun(tmp_path):
     assert (code, FINISHED.format(3) in output) == (0, True), output
 
 
+@pytest.mark.slow
 def test_with_the_variables_of_srun(tmp_path):
     job = {"SLURM_NTASKS": "3", "SLURM_NTASKS_PER_NODE": "3", "SLURM_JOB_NAME": "train", "SLURM_NODEID": "0"}
     job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -180,6 +180,7 @@ def test_a_rank_that_never_starts(absent, tmp_path):
     assert (code, [problem["ranks"] for problem in report["problems"]]) == (1, [[absent]])
 
 
+@pytest.mark.slow
 def test_a_closed_main_port(cluster):
     cluster.filter("b", f"tcp dport {PORT} drop")
     results = unwrap(cluster.endings(lambda _: doctor(cluster.folder, "--timeout=2"), "ab"))

@@ -95,6 +95,7 @@ def test_values_of_changing_length_leave_memory_flat():
     assert max(on_ranks(work, 2)) < 1000
 
 
+@pytest.mark.slow
 def test_warnings_and_short_lived_groups_leave_the_store_flat():
     def work(rank):
         store = next(dist.rendezvous("env://"))[0]
@@ -168,6 +169,7 @@ def test_a_timeout_passes_despite_an_error_in_diagnostics(fault):
     assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
 
 
+@pytest.mark.slow
 def test_a_local_error_in_a_store_request_is_no_lost_store():
     def work(collective):
         loads = json.loads
@@ -296,6 +298,7 @@ def test_a_rank_that_dies_during_the_launch_is_named(death):
         assert (type(ending.error), ending.error.ranks) == (PeerFailedError, (1,))
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_in_a_setup_of_its_own_is_named():
     def work(rank):
         if rank:

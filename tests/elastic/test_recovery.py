@@ -246,6 +246,7 @@ def test_a_leader_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery
     assert values_of(endings_of(work, 4, on_abort=[slow_step])) == [(3, 3)] * 3 + [True]
 
 
+@pytest.mark.slow
 def test_a_leader_that_froze_after_its_decision_does_not_go_on_too():
     def work(collective):
         def freeze_first(*arguments):
@@ -266,6 +267,7 @@ def test_a_leader_that_froze_after_its_decision_does_not_go_on_too():
     assert (type(leader.error), values_of(others)) == (PeerFailedError, [(0,)] * 2)
 
 
+@pytest.mark.slow
 def test_a_pause_that_the_job_has_outlived_is_forgotten():
     def work(collective):
         if collective.rank:

@@ -104,6 +104,7 @@ def test_a_rank_0_that_hangs_in_its_own_code_is_still_ended(tmp_path):
     assert "never arrived" in output
 
 
+@pytest.mark.slow
 def test_a_frozen_child_does_not_outlive_the_job(tmp_path):
     code, output = python(FABRIC, "ddp", "freeze", cwd=tmp_path)
     assert code == 1, output

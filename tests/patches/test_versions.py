@@ -94,6 +94,7 @@ def test_the_import_is_silent_even_if_a_name_is_missing(tmp_path):
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
 
 
+@pytest.mark.sample("ddp")
 @pytest.mark.parametrize(
     ("strategy", "launcher"),
     [("ddp", ()), ("ddp_spawn", ()), ("ddp_fork", ()), ("ddp", (*TORCHRUN, "--local-addr=127.0.0.1"))],
@@ -127,6 +128,7 @@ def test_an_import_that_fails_for_another_reason_keeps_its_error(tmp_path):
     assert (code, "psutil" in output.splitlines()[-1], "cannot attach" in output) == (1, True, False), output
 
 
+@pytest.mark.slow
 def test_the_doctor_notes_an_untested_version(tmp_path):
     code, output = doctor(tmp_path, [], "--json")
     report = json.loads(output)
@@ -136,6 +138,7 @@ def test_the_doctor_notes_an_untested_version(tmp_path):
 
 
 @pytest.mark.parametrize("removed", [LATER, [AT_IMPORT]], ids=["imported", "not imported"])
+@pytest.mark.slow
 def test_the_doctor_lists_missing_names_as_a_problem(removed, tmp_path):
     code, output = doctor(tmp_path, removed, "--json")
     (problem,) = (report := json.loads(output))["problems"]

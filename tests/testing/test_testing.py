@@ -34,6 +34,7 @@ def test_an_echo_that_was_turned_into_another_exception_comes_second(threads):
         run(work, 2, threads=threads)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_still_busy_does_not_hide_the_error():
     with pytest.raises(fabric_pg.CollectiveTimeoutError):
         run(lambda it: time.sleep(FOREVER) if it.rank == 0 else it.barrier(timeout=0.5), 2, deadline=8)
