@@ -139,9 +139,9 @@ def _running_in(path: Path) -> Iterator[RunningJob]:
                 yield RunningJob(path.resolve(), address, True)
                 return
             remote, is_stale = (address, is_stale) if is_alive is None else (remote, True)
-    if remote is not None and not failure_in(path):
-        yield RunningJob(path.resolve(), remote, False)
-    elif failure_in(path):
+    if failure_in(path):
         raise CommandError(f"no job is running. One has failed: fabric-pg report {path}")
+    if remote is not None:
+        yield RunningJob(path.resolve(), remote, False)
     elif is_stale:
         raise CommandError(f"no job is running. {path} is stale: the processes of its job are gone.")

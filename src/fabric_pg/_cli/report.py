@@ -11,6 +11,7 @@ from fabric_pg._cli import jobs, ranks
 from fabric_pg._cli.console import CommandError, ending_with_one_line, show, table, text
 from fabric_pg._diagnosis.messages import name_ranks
 from fabric_pg._insight.folder import TIMELINE_FILE, rank_files
+from fabric_pg._insight.record import TIME_FORMAT, keys_of_fate
 from fabric_pg._process.fates import crashes_in, dump_path
 
 _KEYS = {"error": str, "message": str, "ranks": list, "processes": list}
@@ -35,20 +36,16 @@ def run(options: argparse.Namespace) -> int:
 def _record_of_crashes(folder: Path) -> dict[str, Any]:
     """As much of a `failure.json` as the crash dumps tell."""
     address, crashes = jobs.read_address(rank_files(folder)[0]), crashes_in(folder)
-    processes = []
-    for rank in range(address["size"]):
-        fate = crashes.get(rank, {})
-        stacks = {"the thread that crashed": fate["stack"]} if fate else {}
-        processes.append(
-            {"rank": rank, "seen": "never", "signal": fate.get("signal"), "exit_code": None, "stacks": stacks}
-        )
+    processes = [
+        {"rank": rank, "seen": "never"} | keys_of_fate(crashes.get(rank, {})) for rank in range(address["size"])
+    ]
     moment = time.localtime(dump_path(folder, min(crashes)).stat().st_mtime)
     return {
         **address,
         "error": ", ".join(sorted({fate["signal"] for fate in crashes.values()})),
         "message": f"{name_ranks(crashes)} crashed, and no rank was left to write a full record.",
         "ranks": list(crashes),
-        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z", moment),
+        "time": time.strftime(TIME_FORMAT, moment),
         "warnings": [],
         "processes": processes,
     }

@@ -27,6 +27,7 @@ from fabric_pg._process.fates import Fate
 from fabric_pg._process.logs import log, logging_errors
 from fabric_pg._process.threads import Task
 
+TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 _TOPIC = "record"
 # Of all ranks together.
 _MOST_SPANS = 20_000
@@ -192,11 +193,8 @@ class Recorder(FailureRecorder):
             entry: dict[str, Any] = {"rank": rank, "host": known and known.host, "pid": known and known.pid}
             entry.update(parts[rank]["status"] if rank in parts else statuses.get(rank) or {})
             entry |= {"seen": "at the failure" if rank in parts else "earlier" if rank in statuses else "never"}
-            fate = fates.get(rank, {})
-            if fate.get("stack"):
-                entry |= {"stacks": {"the thread that crashed": fate["stack"]}, "call": None, "line": ""}
             entry.pop("count", None)
-            processes.append(entry | {"signal": fate.get("signal"), "exit_code": fate.get("exit_code")})
+            processes.append(entry | keys_of_fate(fates.get(rank, {})))
         return {
             "version": FORMAT_VERSION,
             "error": cause.reason.error_class.__name__,
@@ -204,13 +202,21 @@ class Recorder(FailureRecorder):
             "ranks": sorted(cause.ranks),
             "group": cause.group,
             "op": cause.op,
-            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "time": time.strftime(TIME_FORMAT),
             "program": self._address["program"],
             "job": self._address["job"],
             "generation": self._address["generation"],
             "warnings": [warning for _, part in sorted(parts.items()) for warning in part["warnings"]],
             "processes": processes,
         }
+
+
+def keys_of_fate(fate: Fate) -> dict[str, Any]:
+    """For a rank's entry in `processes`. The stack of a crash replaces where the rank was last seen."""
+    keys: dict[str, Any] = {"signal": fate.get("signal"), "exit_code": fate.get("exit_code")}
+    if fate.get("stack"):
+        keys |= {"stacks": {"the thread that crashed": fate["stack"]}, "call": None, "line": ""}
+    return keys
 
 
 def _part_path(folder: Path, rank: int) -> Path:
