@@ -120,8 +120,9 @@ PROGRAMS = {program.__name__: program for program in (calls, trainer, ddp, fsdp,
 def measure(program, contender):
     command = [sys.executable, __file__, "--as", program, contender]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     # Without the plugin, a Gloo process often aborts as it exits.
+    must_succeed = contender != "stock"
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=must_succeed)
     assert done.stdout.endswith("}\n"), done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
