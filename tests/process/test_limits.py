@@ -11,12 +11,17 @@ import torch
 from harness import endings_of, message_of, on_ranks, stay_away
 
 from fabric_pg import AbortedError, GroupError, TorchCollective
+from fabric_pg._control import journal
 
 ODD_TEXTS = ["../../tmp/x", "/", "a/failure", "%s {0} $HOME", "größe 🙂", '"]', "x" * 256]
 
 
 @pytest.mark.slow
-def test_many_calls_leave_memory_flat():
+def test_many_calls_leave_memory_flat(monkeypatch):
+    # The first calls must fill the journal's rings, however fast the machine is.
+    monkeypatch.setattr(journal, "_MOST_SPANS", 20)
+    monkeypatch.setattr(journal, "_MOST_MARKS", 20)
+
     def work(collective):
         def holdings(calls):
             for index in range(calls):
