@@ -5,6 +5,7 @@ import json
 import os
 import re
 import select
+import subprocess
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ from harness import in_processes
 from hosts import PORT, address_of
 from running import fresh_python, python
 
-from fabric_pg._cli import diagnosis, main
+from fabric_pg._cli import diagnosis, links, main
 from fabric_pg._network.pairs import partners
 from fabric_pg.testing._ranks import unwrap
 
@@ -156,8 +157,26 @@ def test_the_host_that_cannot_be_reached(cluster, host, ranks, verdict):
     assert (found, what.startswith("Cannot be reached"), f"on host {host}." in what) == (ranks, True, True)
 
 
+def throttle(cluster, host):
+    cluster.on(host, "tc", "-batch", "-", script="qdisc add dev eth0 root tbf rate 20mbit burst 32kb latency 1s")
+
+
+@pytest.mark.slow
+def test_a_host_that_was_slow_for_a_moment_is_not_blamed(cluster, monkeypatch):
+    def join_and_recover(*halves, join=links._join):
+        if os.environ["RANK"] == "2":
+            subprocess.run(["tc", "qdisc", "replace", "dev", "eth0", "root", "pfifo"], check=True)
+        return join(*halves)
+
+    throttle(cluster, "c")
+    # It first runs when all links have been timed once.
+    monkeypatch.setattr(links, "_join", join_and_recover)
+    problems, report = across(cluster, "abc")
+    assert (problems, report["ranks"][2]["megabytes_per_second"] > 10) == ([], True)
+
+
 def test_the_host_that_is_slow(cluster):
-    cluster.on("c", "tc", "-batch", "-", script="qdisc add dev eth0 root tbf rate 20mbit burst 32kb latency 1s")
+    throttle(cluster, "c")
     ((ranks, what),), report = across(cluster, "abc")
     assert (ranks, what.startswith("Slow: rank 2 on host c")) == ([2], True)
     assert report["ranks"][2]["megabytes_per_second"] < 10

@@ -2,11 +2,14 @@
 
 import functools
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 
 from fabric_pg._c10d.backends import Backend
+from fabric_pg._cli import diagnosis
 from fabric_pg._cli.findings import Link
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.waiting import await_transfer
@@ -20,11 +23,30 @@ _PINGS = 30
 _PAYLOADS = (1 << 16, 1 << 20, *[1 << 23] * 3)
 # No further payload follows one that has taken this long.
 _ENOUGH_SECONDS = 0.25
+# A busy moment spoils a link's figures, so a rank that seems slow gets further tries.
+_FURTHER_TRIES = 2
 
 
 def measure(control: ControlPlane, negotiation: Negotiation, offers: Offers) -> list[Link]:
     """Every rank calls this, and gets the links of all."""
     ends, errors = negotiation.connect_pairs(offers, range(control.size), _PATIENCE)
+    links = _time_all(control, negotiation, offers, ends, errors)
+    for _ in range(_FURTHER_TRIES):
+        if not diagnosis.find_slow(diagnosis.best_figures(links), offers.hosts):
+            break
+        again = _time_all(control, negotiation, offers, ends, {link.ranks: link.error or "" for link in links})
+        links = [_better(*both) for both in zip(links, again, strict=True)]
+    return links
+
+
+def _time_all(
+    control: ControlPlane,
+    negotiation: Negotiation,
+    offers: Offers,
+    ends: Mapping[int, Task[Backend]],
+    errors: Mapping[tuple[int, int], str],
+) -> list[Link]:
+    """A link that has an error already is not timed."""
     own = []
     for peer in pairs.partners(control.rank, control.size):
         if peer is not None:
@@ -93,3 +115,11 @@ def _join(one: Link, other: Link) -> Link:
         link.latency_us = round(min(half.latency_us or 0 for half in (one, other)), 1)
         link.megabytes_per_second = round(min(half.megabytes_per_second or 0 for half in (one, other)), 2)
     return link
+
+
+def _better(earlier: Link, later: Link) -> Link:
+    if later.error is not None:
+        return later
+    latency = min(link.latency_us or 0 for link in (earlier, later))
+    rate = max(link.megabytes_per_second or 0 for link in (earlier, later))
+    return replace(later, latency_us=latency, megabytes_per_second=rate)
