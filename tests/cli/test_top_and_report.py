@@ -38,13 +38,13 @@ L.Fabric(accelerator="cpu", devices=3, plugins=[plugin]).launch(fabric_pg.restar
 """
 
 ALL_CRASH = """
-import ctypes, time, lightning as L, fabric_pg
+import ctypes, os, lightning as L, fabric_pg
 fabric = L.Fabric(accelerator="cpu", devices=2, plugins=[fabric_pg.TorchCollective(report_dir="reports")])
 fabric.launch()
 def decode():
-    # It keeps the GIL, so neither rank can see the other die.
-    ctypes.PyDLL(None).sleep(2)
-    ctypes.string_at(0)
+    # Neither rank may see the other die. They meet at a FIFO and crash, with no bytecode between to hand on the GIL.
+    libc, mode = ctypes.PyDLL(None), (os.O_RDONLY, os.O_WRONLY)[fabric.global_rank]
+    list(map(libc.strlen, map(libc.open, [b"fifo"], [mode])))
 fabric.barrier()
 decode()
 """
@@ -184,6 +184,7 @@ def test_a_failure_is_explained_from_its_file_or_any_folder_above(record, capsys
 @pytest.mark.slow
 def test_ranks_that_all_crash_at_once_are_explained_by_their_dumps(tmp_path, capsys):
     (tmp_path / "job.py").write_text(ALL_CRASH)
+    os.mkfifo(tmp_path / "fifo")
     python("job.py", cwd=tmp_path)
     (folder,) = (tmp_path / "reports").iterdir()
     wait_until(lambda: len(crashes_in(folder)) == 2)
