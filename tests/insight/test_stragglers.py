@@ -1,4 +1,4 @@
-"""`report()`, the warning and `status()`, on real ranks. The delays are far above any noise of the scheduler."""
+"""`report()`, the warning and `status()`, on real ranks."""
 
 import dataclasses
 import pickle
@@ -19,7 +19,8 @@ from fabric_pg._control.journal import Journal
 from fabric_pg._insight import stragglers
 from fabric_pg._transports.protocol import Call
 
-LATE = 0.15
+# A tenth of it makes a straggler, so that must be far above the 15 ms that a busy machine adds to a rank's steps.
+LATE = 0.5
 STEPS = 12
 
 
@@ -114,7 +115,7 @@ def test_a_program_without_steps_has_stragglers_too(kind, either_transport):
 @pytest.mark.slow
 def test_a_straggler_gets_one_warning_once_it_has_cost_enough(monkeypatch):
     def train(fabric):
-        train_steps(fabric, *set_up(fabric), 50, lambda _: time.sleep(LATE * (fabric.global_rank == 1)))
+        train_steps(fabric, *set_up(fabric), 20, lambda _: time.sleep(LATE * (fabric.global_rank == 1)))
 
     assert warnings_of(launched(train), 2) == []
     monkeypatch.setattr(stragglers, "WARN_SECONDS", 1.0)
