@@ -54,6 +54,33 @@ def test_rank_0_may_save_in_every_step_and_do_anything_now_and_then():
     assert named(4, 40, lambda rank, _: 0.05 * (rank == 1), saving=lambda rank, _: 0.01 * (rank == 0)) == [1]
 
 
+def test_saving_often_does_not_make_one_delay_steady():
+    def once(rank, step):
+        return 3.0 * (rank == 0 and step == 7)
+
+    assert named(4, 40, once, saving=lambda rank, _: 0.05 * (rank == 0)) == []
+
+
+def test_a_rank_that_saves_and_is_slow_is_blamed_for_the_rest():
+    job = paces(4, 40, lambda rank, _: 0.1 * (rank == 0), saving=lambda rank, _: 0.05 * (rank == 0), transfer=0)
+    assert find_stragglers(job) == [(0, pytest.approx(0.5), 0)]
+
+
+def test_a_rank_that_works_while_another_saves_holds_up_nobody():
+    assert named(2, 40, lambda rank, _: 0.05 * (rank == 1), saving=lambda rank, _: 0.05 * (rank == 0)) == []
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("every", [1, 3, 5, 20])
+@pytest.mark.parametrize("savers", [1, 4])
+@pytest.mark.parametrize("slow", [0, 1])
+def test_checkpoints_hide_no_straggler(size, every, savers, slow):
+    def saving(rank, step):
+        return 0.01 * every * (rank < savers and step % every == 0)
+
+    assert named(size, 200, lambda rank, _: 0.05 * (rank == slow), saving=saving) == [slow]
+
+
 def test_a_loader_that_stalls_in_bursts_is_named_and_one_stall_is_not():
     (found,) = find_stragglers(paces(4, 40, loading=lambda rank, step: 0.2 * (rank == 3 and step % 4 == 0)))
     assert (found.rank, found.loading) == (3, pytest.approx(found.share))

@@ -7,7 +7,7 @@ compares lengths of time and never two clocks, and it sees through a chain of ra
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 # The share of the job's time that makes a straggler.
@@ -46,7 +46,7 @@ class Pace(TypedDict):
     rounds: int
     waiting: Shares
     loading: Shares
-    saving: float
+    waiting_or_saving: Shares
     # The keys of the groups that it keeps using.
     groups: list[str]
 
@@ -109,7 +109,7 @@ def pace_of(marks: Sequence[Mark], calls: Mapping[str, int]) -> Pace:
         rounds=rounds,
         waiting=spread(0),
         loading=spread(1),
-        saving=whole[2],
+        waiting_or_saving=spread(2),
         groups=[key for key, number in calls.items() if number >= _FEWEST_ROUNDS],
     )
 
@@ -153,7 +153,8 @@ def explain(straggler: Straggler, rows: Iterable[SiteTime]) -> str:
 def _shares(first: Mark, last: Mark) -> tuple[float, float, float]:
     seconds, waited, on_gpu, loading, saving = (after - before for before, after in zip(first, last, strict=True))
     seconds = max(seconds, 1e-9)
-    return min(max(waited, on_gpu) / seconds, 1.0), loading / seconds, saving / seconds
+    waiting = min(max(waited, on_gpu) / seconds, 1.0)
+    return waiting, loading / seconds, min(waiting + saving / seconds, 1.0)
 
 
 def _members_by_key(groups: Mapping[int, Iterable[str]]) -> dict[str, list[int]]:
@@ -167,18 +168,28 @@ def _members_by_key(groups: Mapping[int, Iterable[str]]) -> dict[str, list[int]]
 def _stragglers_among(paces: Mapping[int, Pace]) -> Iterable[Straggler]:
     """The mean leaves out ranks that take turns, and the quartiles those that are late only now and then."""
     everyones = list(paces.values())
-    waiting = Shares(*map(statistics.median_high, zip(*(pace["waiting"] for pace in everyones), strict=True)))
-    loading = Shares(*map(statistics.median_low, zip(*(pace["loading"] for pace in everyones), strict=True)))
-    saving = statistics.median_low(pace["saving"] for pace in everyones)
+    waiting = _usual(statistics.median_high, [pace["waiting"] for pace in everyones])
+    waiting_or_saving = _usual(statistics.median_high, [pace["waiting_or_saving"] for pace in everyones])
+    loading = _usual(statistics.median_low, [pace["loading"] for pace in everyones])
     seconds = statistics.median_high(pace["seconds"] for pace in everyones)
     rounds = statistics.median_high(pace["rounds"] for pace in everyones)
     for rank, pace in paces.items() if rounds >= _FEWEST_ROUNDS else ():
-        own, own_loading = Shares(*pace["waiting"]), Shares(*pace["loading"])
-        share = waiting.mean - own.mean - max(pace["saving"] - saving, 0)
-        is_apart = waiting.low - own.high > THRESHOLD / 10
-        is_steady = is_apart and min(waiting.low - own.low, waiting.high - own.high) > THRESHOLD / 2
+        # The second excuses a rank's saving. Alone, it would blame a rank that works while another saves.
+        pairs = [(waiting, Shares(*pace["waiting"])), (waiting_or_saving, Shares(*pace["waiting_or_saving"]))]
+        share = min(usual.mean - own.mean for usual, own in pairs)
+        is_steady = all(_is_steadily_below(own, usual) for usual, own in pairs)
+        own_loading = Shares(*pace["loading"])
         # A loader with several workers falls behind in bursts.
         stalls_often = min(own_loading.mean - loading.mean, own_loading.high - loading.high) > THRESHOLD
         is_noise = share * seconds < max(_LEAST_IN_A_ROUND * rounds, _LEAST_IN_ALL)
         if share > THRESHOLD and (is_steady or stalls_often) and not is_noise:
             yield Straggler(rank, share, own_loading.mean - loading.mean)
+
+
+def _usual(median: Callable[[Iterable[float]], float], everyones: Sequence[Shares]) -> Shares:
+    return Shares(*map(median, zip(*everyones, strict=True)))
+
+
+def _is_steadily_below(own: Shares, usual: Shares) -> bool:
+    is_apart = usual.low - own.high > THRESHOLD / 10
+    return is_apart and min(usual.low - own.low, usual.high - own.high) > THRESHOLD / 2
