@@ -183,8 +183,14 @@ def test_success_leaves_nothing_and_the_default_is_private(default_root, tmp_pat
 
 
 def aborting(fabric):
+    def abort_once_all_have_launched():
+        fabric.barrier()
+        if fabric.global_rank:
+            fabric.collective.abort()
+        fabric.barrier()
+
     with warnings_logged():
-        return error_of(lambda: (fabric.global_rank and fabric.collective.abort(), fabric.barrier()))[0]
+        return error_of(abort_once_all_have_launched)[0]
 
 
 def test_a_folder_that_cannot_be_written_gives_way_to_the_default(default_root, tmp_path):

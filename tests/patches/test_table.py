@@ -1,6 +1,7 @@
 """Every patch fails loudly without its target, and none outlasts its need."""
 
 import gc
+import multiprocessing
 import re
 import sys
 
@@ -77,7 +78,10 @@ def test_a_missing_method_is_named(patch):
 
 @pytest.mark.parametrize("patch", AFTER_A_RECOVERY, ids=lambda patch: patch.name)
 def test_a_recovery_that_cannot_renumber_raises(patch):
+    all_have_launched = multiprocessing.get_context("fork").Barrier(2)
+
     def train(fabric):
+        all_have_launched.wait(60)
         remove(fabric.strategy.cluster_environment, patch.attribute)
         return error_of(fabric.collective.recover)[0]
 
