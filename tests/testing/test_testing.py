@@ -5,9 +5,10 @@ import time
 
 import pytest
 import torch
-from harness import FOREVER
+from harness import FOREVER, error_of
 
 import fabric_pg
+from fabric_pg._control.plane import ControlPlane
 from fabric_pg.testing import _ranks, run
 
 BOTH = pytest.mark.parametrize("threads", [False, True])
@@ -18,6 +19,21 @@ def test_results_come_by_rank(threads):
     results = run(lambda collective: (torch.full((100_000,), collective.rank), os.getpid()), 3, threads=threads)
     assert [tensor[-1].item() for tensor, _ in results] == [0, 1, 2]
     assert len({pid for _, pid in results}) == (1 if threads else 3)
+
+
+@pytest.mark.slow
+@BOTH
+def test_a_fault_at_once_reaches_a_rank_that_is_slow_to_open_in_its_function(threads, monkeypatch):
+    def request_late(control, *arguments):
+        time.sleep(0.4 * (control.rank == 0))
+        return request(control, *arguments)
+
+    def work(collective):
+        return collective.abort() if collective.rank else type(error_of(collective.barrier)[0])
+
+    request = ControlPlane.request
+    monkeypatch.setattr(ControlPlane, "request", request_late)
+    assert run(work, 2, threads=threads) == [fabric_pg.AbortedError, None]
 
 
 @BOTH

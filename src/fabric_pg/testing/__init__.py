@@ -25,7 +25,7 @@ def run(
     If a rank raises, so does this: the exception that came first, with that rank's traceback as its cause.
 
     Args:
-        fn: Gets an open collective, which is torn down when it returns.
+        fn: Gets an open collective, which is torn down when it returns. It starts once all ranks have opened theirs.
         world_size: The number of ranks.
         threads: Whether ranks are threads of this process. Otherwise they are processes, which also have torch's
             default group. Processes are forked, so `fn` may be any callable. They are spawned, and `fn` must be
