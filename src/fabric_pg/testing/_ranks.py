@@ -1,11 +1,11 @@
 """Starting ranks, and collecting how each has ended."""
 
+import contextlib
 import functools
 import io
 import math
 import multiprocessing
 import multiprocessing.connection
-import os
 import pickle
 import socket
 import sys
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,6 @@ from fabric_pg._runtime.world import on_store
 _LOOPBACK = "127.0.0.1"
 # Time for a rank that has given its result to close, on top of `teardown_timeout`.
 _EXIT_SECONDS = 5.0
-_GATE_SECONDS = 20.0
 
 Function = Callable[[TorchCollective], Any]
 
@@ -51,13 +50,6 @@ class Ending:
     is_late: bool = False
     # All processes of a host share this clock.
     at: float = field(default_factory=time.monotonic, compare=False)
-
-
-class _Gate(NamedTuple):
-    """A pipe that ends once every rank has closed its `writer`, which a rank that dies does too."""
-
-    reader: Connection
-    writer: Connection
 
 
 def run_ranks(fn: Function, size: int, threads: bool, seconds: float, arguments: dict[str, Any]) -> list[Ending]:
@@ -91,21 +83,27 @@ def _new_collective(arguments: dict[str, Any]) -> TorchCollective:
     return (GlooCollective if is_gloo else TorchCollective)(**arguments)
 
 
-def _live(fn: Function, collective: TorchCollective, open_collective: Callable[[], object], gate: _Gate) -> Ending:
+def _live(fn: Function, collective: TorchCollective, open_collective: Callable[[], object]) -> Ending:
     raised_at = math.inf
     try:
-        with gate.writer:
-            open_collective()
-        # A rank that was still opening would raise the fault of a quicker one there, and never call `fn`.
-        gate.reader.poll(_GATE_SECONDS)
+        open_collective()
         with collective:
             try:
+                _wait_until_all_are_open(collective)
                 return Ending(fn(collective))
             finally:
                 # Ahead of the teardown, which tells the peers and may outlast theirs.
                 raised_at = time.monotonic()
     except BaseException as error:
         return Ending(error=error, trace=traceback.format_exc(), at=min(raised_at, time.monotonic()))
+
+
+def _wait_until_all_are_open(collective: TorchCollective) -> None:
+    """Otherwise a rank that fails at once would make a slower rank fail in its setup, and never call the function."""
+    generation = collective._runtime.current
+    # The function's first call raises the failure.
+    with contextlib.suppress(CollectiveError):
+        generation.exchange("setup", None, generation.spec.launch_timeout)
 
 
 def _late(rank: int, seconds: float) -> Ending:
@@ -116,13 +114,11 @@ def _late(rank: int, seconds: float) -> Ending:
 def _run_threads(fn: Function, size: int, seconds: float, arguments: dict[str, Any]) -> list[Ending]:
     store, deadline = dist.HashStore(), Deadline(seconds)
     collectives = [_new_collective(arguments) for _ in range(size)]
-    tasks, (reader, writer) = [], multiprocessing.Pipe(duplex=False)
-    with writer:
-        for rank, collective in enumerate(collectives):
-            backend = collective._runtime.settings.backend or "gloo"
-            setup = functools.partial(collective.setup, store=store, rank=rank, world_size=size, backend=backend)
-            gate = _Gate(reader, Connection(os.dup(writer.fileno())))
-            tasks.append(Task("rank", functools.partial(_live, fn, collective, setup, gate)))
+    tasks = []
+    for rank, collective in enumerate(collectives):
+        backend = collective._runtime.settings.backend or "gloo"
+        setup = functools.partial(collective.setup, store=store, rank=rank, world_size=size, backend=backend)
+        tasks.append(Task("rank", functools.partial(_live, fn, collective, setup)))
     try:
         return [
             task.result() if task.poll(deadline.remaining) else _late(rank, seconds) for rank, task in enumerate(tasks)
@@ -135,7 +131,6 @@ def _run_threads(fn: Function, size: int, seconds: float, arguments: dict[str, A
         last_chance = Deadline(_EXIT_SECONDS)
         for task in tasks:
             task.poll(last_chance.remaining)
-        reader.close()
 
 
 def _run_processes(
@@ -143,15 +138,15 @@ def _run_processes(
 ) -> list[Ending]:
     context: Any = multiprocessing.get_context(start_method)
     deadline = Deadline(seconds)
-    processes, pipes, gate = [], [], _Gate(*context.Pipe(duplex=False))
+    processes, pipes = [], []
     try:
         # Bound here, so that no other program can take the port, and on loopback alone.
-        with socket.create_server((_LOOPBACK, 0), backlog=4 * size) as listener, gate.reader, gate.writer:
+        with socket.create_server((_LOOPBACK, 0), backlog=4 * size) as listener:
             port = listener.getsockname()[1]
             for rank in range(size):
                 pipe, rank_end = context.Pipe(duplex=False)
                 place = (rank, size, port, listener if rank == 0 else None)
-                process = context.Process(target=_rank_main, args=(fn, arguments, seconds, rank_end, gate, *place))
+                process = context.Process(target=_rank_main, args=(fn, arguments, seconds, rank_end, *place))
                 process.start()
                 processes.append(process)
                 pipes.append(pipe)
@@ -198,7 +193,6 @@ def _rank_main(
     arguments: dict[str, Any],
     seconds: float,
     pipe: Connection,
-    gate: _Gate,
     rank: int,
     size: int,
     port: int,
@@ -217,7 +211,7 @@ def _rank_main(
         spec = on_store(store, rank, size, settings.backend or "gloo", settings.timeout or seconds)
         collective._runtime.open(spec.owning_default_group(store))
 
-    pipe.send_bytes(_dump(_live(fn, collective, open_collective, gate), rank))
+    pipe.send_bytes(_dump(_live(fn, collective, open_collective), rank))
 
 
 def _dump(ending: Ending, rank: int) -> bytes:
