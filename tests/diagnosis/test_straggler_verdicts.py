@@ -81,6 +81,15 @@ def test_checkpoints_hide_no_straggler(size, every, savers, slow):
     assert named(size, 200, lambda rank, _: 0.05 * (rank == slow), saving=saving) == [slow]
 
 
+@pytest.mark.parametrize("every", [25, 30, 40, 50])
+@pytest.mark.parametrize("savers", [1, 4])
+def test_nor_do_long_checkpoints_in_some_slices(every, savers):
+    def saving(rank, step):
+        return 3.0 * (rank < savers and step % every == every - 1)
+
+    assert named(4, 256, lambda rank, _: 0.05 * (rank == 0), saving=saving) == [0]
+
+
 def test_a_loader_that_stalls_in_bursts_is_named_and_one_stall_is_not():
     (found,) = find_stragglers(paces(4, 40, loading=lambda rank, step: 0.2 * (rank == 3 and step % 4 == 0)))
     assert (found.rank, found.loading) == (3, pytest.approx(found.share))

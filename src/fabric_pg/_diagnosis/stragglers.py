@@ -174,11 +174,12 @@ def _stragglers_among(paces: Mapping[int, Pace]) -> Iterable[Straggler]:
     seconds = statistics.median_high(pace["seconds"] for pace in everyones)
     rounds = statistics.median_high(pace["rounds"] for pace in everyones)
     for rank, pace in paces.items() if rounds >= _FEWEST_ROUNDS else ():
-        # The second excuses a rank's saving. Alone, it would blame a rank that works while another saves.
-        pairs = [(waiting, Shares(*pace["waiting"])), (waiting_or_saving, Shares(*pace["waiting_or_saving"]))]
-        share = min(usual.mean - own.mean for usual, own in pairs)
-        is_steady = all(_is_steadily_below(own, usual) for usual, own in pairs)
-        own_loading = Shares(*pace["loading"])
+        own, own_loading = Shares(*pace["waiting"]), Shares(*pace["loading"])
+        # `waiting_or_saving` excuses a rank that saves. `waiting` excuses one that works while another saves.
+        after_saving = _gaps(waiting_or_saving, Shares(*pace["waiting_or_saving"]))
+        share, *quartile_gaps = map(min, _gaps(waiting, own), after_saving)
+        is_apart = waiting.low - own.high > THRESHOLD / 10
+        is_steady = is_apart and min(quartile_gaps) > THRESHOLD / 2
         # A loader with several workers falls behind in bursts.
         stalls_often = min(own_loading.mean - loading.mean, own_loading.high - loading.high) > THRESHOLD
         is_noise = share * seconds < max(_LEAST_IN_A_ROUND * rounds, _LEAST_IN_ALL)
@@ -190,6 +191,5 @@ def _usual(median: Callable[[Iterable[float]], float], everyones: Sequence[Share
     return Shares(*map(median, zip(*everyones, strict=True)))
 
 
-def _is_steadily_below(own: Shares, usual: Shares) -> bool:
-    is_apart = usual.low - own.high > THRESHOLD / 10
-    return is_apart and min(usual.low - own.low, usual.high - own.high) > THRESHOLD / 2
+def _gaps(usual: Shares, own: Shares) -> Shares:
+    return Shares(usual.mean - own.mean, usual.low - own.low, usual.high - own.high)
