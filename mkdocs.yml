@@ -21,6 +21,7 @@ nav:
   - operations.md
   - failures.md
   - gpus.md
+  - commits.md
   - recovery.md
   - networking.md
   - process.md

@@ -1,103 +1,83 @@
-"""Training that goes on when one of its ranks is killed: python examples/survive.py
+"""A plain LightningModule that trains on while its ranks are killed: python examples/survive.py
 
-    python examples/survive.py --victim 0 --fault kill-while-saving
-    python examples/survive.py --fault exception      # ends with the same weights as --fault none
+    python examples/survive.py --kills 40 90 140 --spares 3    # the same weights, bit for bit, as with no --kills
+    python examples/survive.py --kills 40 --spares 0           # on one rank fewer, with the same global batches
 
-`restartable` calls `train` again in the processes that are left, and `train` starts as it always does: from the last
-checkpoint.
+The Trainer gets one plugin. Nothing in the module or the data knows of it.
 """
 
 import argparse
 import hashlib
 import os
 import signal
-import tempfile
-from pathlib import Path
 
 import lightning as L
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from fabric_pg import TorchCollective, restartable
-
-BATCH, SAVE_EVERY = 48, 20
-
-
-def save(fabric, path, state, sabotage):
-    """A file under the real name is always whole."""
-    partial = path.with_suffix(".partial")
-    fabric.save(partial, state)
-    sabotage(partial)
-    if fabric.is_global_zero:
-        partial.replace(path)
-    fabric.barrier()
+from fabric_pg import TorchCollective
 
 
-def train(fabric, args, saboteur):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
-    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
-    state, path = {"model": model, "optimizer": optimizer, "step": 0}, args.folder / "last.ckpt"
-    if path.exists():
-        fabric.load(path, state)
-    fabric.print(f"from step {state['step']} on {fabric.world_size} ranks", flush=True)
+class Regression(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Dropout(0.05), nn.Linear(128, 1))
 
-    while state["step"] < args.steps:
-        # The batch depends on the step alone, so a restart neither repeats nor skips data.
-        batch = torch.randn(BATCH, 8, generator=torch.Generator().manual_seed(state["step"]))
-        x = batch.tensor_split(fabric.world_size)[fabric.global_rank]
-        loss = (model(x) - x.sin().sum(1, keepdim=True)).square().mean()
-        optimizer.zero_grad()
-        fabric.backward(loss)
-        optimizer.step()
-        state["step"] += 1
-        saboteur.in_step(state["step"])
-        if state["step"] % SAVE_EVERY == 0:
-            save(fabric, path, state, lambda partial: saboteur.in_save(state["step"], partial))
-            fabric.print(f"step {state['step']}: loss {fabric.collective.mean(loss.item()):.4f}", flush=True)
+    def training_step(self, batch):
+        loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        self.log("loss", loss, sync_dist=True, prog_bar=True)
+        return loss
 
-    weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
-    fabric.print(f"finished with weights {hashlib.sha256(weights).hexdigest()[:16]}", flush=True)
+    def train_dataloader(self):
+        inputs = torch.randn(1920, 8, generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(inputs, inputs.sin().sum(1, keepdim=True)), batch_size=16, shuffle=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-class Saboteur:
-    """Strikes once, in one process. A real program needs nothing like it."""
+class Saboteur(L.Callback):
+    """The process that was launched as rank 1 dies in the first of these steps, rank 2 in the second, and so on."""
 
-    def __init__(self, fault, step):
-        self.fault, self.step = fault, step
+    def __init__(self, steps):
+        self.steps = dict(enumerate(steps, start=1))
 
-    def in_step(self, step):
-        if step == self.step and self.fault == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if step == self.step and self.fault == "exception":
-            self.fault = "none"
-            raise OSError("the disk hiccuped")
-
-    def in_save(self, step, file):
-        if step >= self.step and self.fault == "kill-while-saving":
-            os.truncate(file, 100)
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == self.steps.get(trainer.local_rank):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--fault", default="kill", choices=["kill", "kill-while-saving", "exception", "none"])
-    parser.add_argument("--victim", type=int, default=2, help="its rank")
-    parser.add_argument("--at", type=int, default=50, metavar="STEP")
-    parser.add_argument("--folder", type=Path, help="for the checkpoint (default: a new one)")
+    parser.add_argument("--spares", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=180)
+    parser.add_argument("--kills", type=int, nargs="*", default=[50], metavar="STEP")
+    parser.add_argument("--folder", help="for a log of the loss")
     args = parser.parse_args()
-    if args.fault == "kill-while-saving" and args.victim != 0:
-        parser.error("it is rank 0 that saves: give --victim 0")
-    if args.folder is None:
-        # Lightning starts the other ranks with this process's variables.
-        args.folder = Path(os.environ.get("SURVIVE_FOLDER") or tempfile.mkdtemp(prefix="survive-"))
-        os.environ["SURVIVE_FOLDER"] = str(args.folder)
+    if len(args.kills) >= args.ranks:
+        parser.error("give fewer --kills than --ranks")
 
-    fabric = L.Fabric(accelerator="cpu", devices=args.ranks, plugins=[TorchCollective()])
-    is_victim = int(os.environ.get("LOCAL_RANK", 0)) == args.victim
-    fabric.launch(restartable(train), args, Saboteur(args.fault if is_victim else "none", args.at))
+    L.seed_everything(0, verbose=False)
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=args.ranks + args.spares,
+        plugins=[TorchCollective(max_restarts=3, spares=args.spares, commit_every=1)],
+        max_steps=args.steps,
+        callbacks=[Saboteur(args.kills)],
+        logger=args.folder is not None and CSVLogger(args.folder),
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+    )
+    trainer.fit(model := Regression())
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+    if trainer.is_global_zero:
+        digest = hashlib.sha256(weights).hexdigest()[:16]
+        print(f"finished step {trainer.global_step} on {trainer.world_size} ranks with weights {digest}")
 
 
 if __name__ == "__main__":

@@ -92,21 +92,14 @@ def test_the_slow_loader_and_the_drifting_replica_are_named(tmp_path):
 
 
 def survive(folder, *arguments):
-    code, output = python(ROOT / "examples/survive.py", "--steps=70", "--folder", folder, *arguments, cwd=folder.parent)
-    return code, re.findall(r"from step \d+ on \d", output), re.findall(r"with weights (\w+)", output)
+    code, output = python(ROOT / "examples/survive.py", "--steps=70", "--ranks=3", *arguments, cwd=folder)
+    assert code == 0, output
+    (ending,) = re.findall(r"finished step 70 on (\d) ranks with weights (\w+)", output)
+    return *ending, len(re.findall(r"Restart \d of 3", output))
 
 
 @pytest.mark.slow
-def test_after_an_exception_the_weights_are_those_of_an_undisturbed_run(tmp_path):
-    _, _, (weights,) = survive(tmp_path / "calm", "--ranks=3", "--fault=none")
-    starts = ["from step 0 on 3", "from step 40 on 3"]
-    assert survive(tmp_path / "struck", "--ranks=3", "--fault=exception") == (0, starts, [weights])
-
-
-@pytest.mark.slow
-def test_after_a_kill_the_weights_are_those_of_a_run_resumed_on_fewer_ranks(tmp_path):
-    survive(tmp_path / "calm", "--fault=none", "--steps=40")
-    _, _, (weights,) = survive(tmp_path / "calm", "--fault=none", "--ranks=3")
-    starts = ["from step 0 on 4", "from step 40 on 3"]
-    assert survive(tmp_path / "struck") == (0, starts, [weights])
-    assert survive(tmp_path / "saving", "--fault=kill-while-saving", "--victim=0") == (-9, starts, [weights])
+def test_a_spare_makes_up_for_a_kill_under_lightnings_own_launcher(tmp_path):
+    _, weights, _ = survive(tmp_path, "--kills", "--spares=0")
+    assert survive(tmp_path, "--kills", "50", "--spares=2") == ("3", weights, 1)
+    assert survive(tmp_path, "--kills", "50", "--spares=0")[::2] == ("2", 1)

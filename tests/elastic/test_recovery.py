@@ -132,7 +132,7 @@ def test_nothing_of_the_old_generation_reaches_the_new(either_transport):
 
 @pytest.mark.parametrize(
     ("arguments", "min_ranks", "kind", "words"),
-    [({"mesh": {"dp": -1, "tp": 2}}, 1, ValueError, "does not fit the world"), ({}, 4, PeerFailedError, "3 are left")],
+    [({"mesh": {"dp": 2, "tp": 2}}, 1, ValueError, "does not fit the world"), ({}, 4, PeerFailedError, "3 are left")],
     ids=["mesh", "min_ranks"],
 )
 def test_all_are_told_why_the_job_cannot_go_on(arguments, min_ranks, kind, words):
@@ -250,17 +250,17 @@ def test_a_leader_that_stayed_for_a_lost_rank_is_waited_for_in_the_next_recovery
 def test_a_leader_that_froze_after_its_decision_does_not_go_on_too():
     def work(collective):
         def freeze_first(*arguments):
-            _Procedure._next_spec = next_spec
+            _Procedure._template_after = template_after
             if os.fork() == 0:
                 os.closerange(3, 4096)
                 time.sleep(8)
                 os.kill(os.getppid(), signal.SIGCONT)
                 os._exit(0)
             freeze()
-            return next_spec(*arguments)
+            return template_after(*arguments)
 
         if collective.rank == 0:
-            next_spec, _Procedure._next_spec = _Procedure._next_spec, freeze_first
+            template_after, _Procedure._template_after = _Procedure._template_after, freeze_first
         return after_fault(collective, [1], collective.abort, timeout=10).lost
 
     leader, *others = endings_of(work, 3, heartbeat_timeout=2)

@@ -42,7 +42,8 @@ def with_fabric(strike):
 def with_trainer(strike):
     strike(L.Trainer(accelerator="cpu", devices=2, logger=False))
     saver = LambdaCallback(on_exception=lambda *_: None)
-    new_trainer(plugin=TorchCollective(mesh={"dp": -1}, data_parallel="dp"), callbacks=[saver]).fit(Plain())
+    plugin = TorchCollective(mesh={"dp": -1}, data_parallel="dp", max_restarts=1)
+    new_trainer(plugin=plugin, callbacks=[saver]).fit(Plain())
 
 
 def remove(target, name):
@@ -57,12 +58,13 @@ def assert_refused(patch, error):
 
 
 OF_A_TRAINER = ("ON_EXCEPTION", "DECISION", "REDUCE", "SETUP_MODEL", "SETUP", "PRECISION_BACKWARD", "REMOVE_CHECKPOINT")
-OF_A_TRAINER += ("TRAINING_STEP", "VALIDATION_STEP")
+OF_A_TRAINER += ("TRAINING_STEP", "VALIDATION_STEP", "PROCESS_LOADER", "OPTIMIZER_STATE")
 ON_INSTANCES = [patch for patch in Patch if patch.root in ("fabric", "trainer", "strategy")]
-# Each Lightning has one of the first two, and the last two are attributes of the instance alone.
+# Each Lightning has one of the first two, and the others are attributes of the instance alone.
 ON_INSTANCES.remove(Patch.ADVANCE if has("lightning>=2.5.2") else Patch.SIGTERM_BROADCAST)
 ON_INSTANCES.remove(Patch.DDP_ARGUMENTS)
 ON_INSTANCES.remove(Patch.LOOP_ITERATION)
+ON_INSTANCES.remove(Patch.LOADED_CHECKPOINT)
 AFTER_A_RECOVERY = [Patch.GLOBAL_RANK, Patch.WORLD_SIZE, Patch.VALIDATE_SETTINGS]
 
 

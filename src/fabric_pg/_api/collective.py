@@ -2,7 +2,7 @@
 
 import copy
 import multiprocessing.context
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -30,10 +30,11 @@ from fabric_pg._control.tracker import WORLD
 from fabric_pg._formats import FORMAT_VERSION, require_known_format
 from fabric_pg._lightning.connectors import accept_in_plugins
 from fabric_pg._lightning.hook import Plugin
+from fabric_pg._lightning.state import commit_state, restore_state
 from fabric_pg._ops import in_place
 from fabric_pg._patches.versions import check_versions
 from fabric_pg._runtime.abort_steps import Step
-from fabric_pg._runtime.bootstrap import connect_to_job, find_rank
+from fabric_pg._runtime.bootstrap import find_rank, open_standalone
 from fabric_pg._runtime.recovery import Recovery
 from fabric_pg._runtime.runs import recover_and_restart
 from fabric_pg._runtime.runtime import Runtime
@@ -81,6 +82,10 @@ class TorchCollective(Operations, Plugin):
         on_divergence: If the replicas of a DDP model differ: "warn" once, "raise" a `MismatchError`, or "ignore" it.
         report_dir: Where the job makes a folder for ``fabric-pg top`` and for the record of a failure. Default: a
             private one in the temporary folder.
+        max_restarts: How often ``trainer.fit`` recovers by itself, from its state in memory. With Fabric, use
+            `restartable`.
+        commit_every: Optimizer steps between a Trainer's commits. "auto" spends at most 2% of the time on them.
+        spares: The last so many launched processes stand by, to take the place of a lost rank. The world is the rest.
     """
 
     # Without this, `__getitem__` would make the collective look iterable.
@@ -102,6 +107,9 @@ class TorchCollective(Operations, Plugin):
         on_abort: Sequence[Step] | Step = (),
         on_divergence: Literal["warn", "raise", "ignore"] = "warn",
         report_dir: str | Path | None = None,
+        max_restarts: int = 0,
+        commit_every: int | Literal["auto"] = "auto",
+        spares: int = 0,
     ) -> None:
         settings = Settings.parse(
             groups=groups,
@@ -117,6 +125,9 @@ class TorchCollective(Operations, Plugin):
             on_abort=on_abort,
             on_divergence=on_divergence,
             report_dir=report_dir,
+            max_restarts=max_restarts,
+            commit_every=commit_every,
+            spares=spares,
         )
         self._begin(new_runtime(settings))
 
@@ -204,6 +215,7 @@ class TorchCollective(Operations, Plugin):
             elif store is None and dist.is_initialized():
                 if dist.group.WORLD in ABORTED and runtime.failure is not None:
                     raise runtime.failure.error()
+                runtime.require_no_spares()
                 spec = on_default_group(self._choose_backend(backend), seconds)
                 runtime.open(replace(spec, is_attached=runtime.is_attached))
             elif runtime.is_attached:
@@ -211,12 +223,9 @@ class TorchCollective(Operations, Plugin):
             else:
                 rank, size = find_rank(rank, world_size, init_method)
                 chosen = self._choose_backend(backend) or ("nccl" if has_nccl() else "gloo")
-                runtime.settings.require_fit(rank, size, chosen)
                 spec = on_store(store, rank, size, chosen, seconds or DEFAULT_TIMEOUT)
-                if store is None:
-                    store = connect_to_job(init_method, main_address, main_port, rank, size, spec.timeout)
-                    spec = spec.owning_default_group(store, backend, **kwargs)
-                runtime.open(spec)
+                arguments = {"backend": backend, **kwargs}
+                open_standalone(runtime, spec, init_method, main_address, main_port, arguments)
         return self
 
     def create_group(
@@ -262,17 +271,37 @@ class TorchCollective(Operations, Plugin):
     def recover(self, min_ranks: int = 1, timeout: Duration = 60) -> Recovery:
         """Continue after a failure, with the ranks that are left. Every survivor calls this, on its main thread.
 
-        The survivors are renumbered in order, and all groups and torch's default group are rebuilt. A rank that is not
-        there within `timeout` is lost. If the job has not failed yet, the exception being handled fails it.
+        Spares take the numbers of lost ranks, the rest are renumbered in order, and all groups and torch's default
+        group are rebuilt. A rank that is not there within `timeout` is lost. One that is left without a whole row of
+        the mesh stands by in this call. If the job has not failed yet, the exception being handled fails it.
 
         Raises `PeerFailedError` if fewer than `min_ranks` or no majority are left, or if the others have continued
-        without this rank, and `ValueError` if the mesh no longer fits.
+        without this rank, and `ValueError` if the ranks fill no row of the mesh.
         """
         limits = as_count("min_ranks", min_ranks, 1), as_seconds("timeout", timeout)
         acting(self._runtime)
         recovery = recover_and_restart(self._runtime, *limits)
         assert recovery is not None
         return recovery
+
+    def commit(self, state: MutableMapping[str, Any]) -> None:
+        """Keep a copy of `state` in memory that outlives any one rank, or any one host if there are several.
+
+        Every rank of the world calls this, at the same step. `state` is a dict as for ``fabric.save``, and may hold
+        loaders from ``setup_dataloaders``. Each rank's random generators are kept too. A fault during a commit leaves
+        the last whole one. On a GPU it queues the copies, and returns.
+
+        Raises `TypeError` on all ranks if some value cannot be copied, and `ValueError` if their keys differ.
+        """
+        commit_state(acting(self._runtime), state)
+
+    def restore(self, state: MutableMapping[str, Any]) -> bool:
+        """Fill `state` in place, as ``fabric.load`` does, from the newest commit that is whole and known to be right.
+
+        Every rank of the world calls this. Shards are cut anew if the number of ranks has changed. Returns False on all
+        ranks, and changes nothing, if there is no such commit. Raises `ValueError` on all if it does not fit `state`.
+        """
+        return restore_state(acting(self._runtime), state)
 
     def request_stop(self) -> None:
         """Ask all ranks to stop at their next `agree_to_stop`. Local, and safe in any thread or signal handler."""

@@ -49,6 +49,9 @@ class GlooCollective(TorchCollective):
         on_abort: Sequence[Step] | Step = (),
         on_divergence: Literal["warn", "raise", "ignore"] = "warn",
         report_dir: str | Path | None = None,
+        max_restarts: int = 0,
+        commit_every: int | Literal["auto"] = "auto",
+        spares: int = 0,
     ) -> None:
         if as_backend(backend) == "nccl":
             raise ValueError("`backend` is 'nccl', but a `GlooCollective` is fixed to Gloo. Use `TorchCollective`.")
@@ -66,6 +69,9 @@ class GlooCollective(TorchCollective):
             on_abort=on_abort,
             on_divergence=on_divergence,
             report_dir=report_dir,
+            max_restarts=max_restarts,
+            commit_every=commit_every,
+            spares=spares,
         )
         network = NetworkOptions.parse(transport, interface, hostname, lazy_init)
         if network.transport != "auto":

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import logging
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -10,12 +9,7 @@ import torch
 
 from fabric_pg._api.collective import TorchCollective
 from fabric_pg._arguments import Duration, as_count, as_seconds
-from fabric_pg._diagnosis.messages import name_ranks
-from fabric_pg._process import clock
-from fabric_pg._process.logs import log
-from fabric_pg._runtime.recovery import Recovery
-from fabric_pg._runtime.runs import recover_and_restart
-from fabric_pg._runtime.runtime import Runtime
+from fabric_pg._runtime.retry import Retry
 
 T = TypeVar("T")
 
@@ -58,28 +52,22 @@ class _Restartable(Generic[T]):
         collective = getattr(owner, "collective", owner)
         if not isinstance(collective, TorchCollective):
             raise TypeError("`restartable` needs a collective. Pass one to Fabric, as `plugins=[TorchCollective()]`.")
-        runtime, names, restarts = collective._runtime, set(collective.groups), 0
-        with runtime.expecting_recovery(self._timeout):
+        runtime = collective._runtime
+        # A spare of a collective that each attempt gives to a new Trainer is already past the start.
+        retry, is_launched = Retry(runtime, self._max_restarts, self._min_ranks, self._timeout), runtime.is_open
+        with retry.attempts():
             while True:
                 try:
-                    _wait_for_all(runtime, "the start")
+                    if is_launched:
+                        retry.wait_for_all("the start of the restartable function")
                     result = self._fn(owner, *args, **kwargs)
-                    _wait_for_all(runtime, "the end")
+                    retry.wait_for_all("the end of the restartable function")
                     return result
                 except Exception as error:
-                    if not runtime.can_recover:
+                    if not retry.recover_from(error):
+                        if retry.cause is not None:
+                            raise retry.cause from error
                         raise
-                    failure = runtime.current.control.failure
-                    cause = runtime.current.fail_because_of(error) if runtime.is_open else None
-                    failure.mark_delivered()
-                    recovery = None
-                    if restarts < self._max_restarts and failure.cause is not None and not failure.cause.is_final:
-                        recovery = recover_and_restart(runtime, self._min_ranks, self._timeout, names, may_stop=True)
-                    if recovery is None and cause is not None:
-                        raise cause from error
-                    if recovery is None:
-                        raise
-                    del cause
                 except BaseException as interruption:
                     runtime.report(interruption)
                     raise
@@ -87,26 +75,4 @@ class _Restartable(Generic[T]):
                 gc.collect()
                 # NCCL takes its memory from outside torch's cache.
                 torch.cuda.empty_cache()
-                restarts += 1
-                _log_restart(recovery, restarts, self._max_restarts, clock.now() - failure.time)
-
-
-def _wait_for_all(runtime: Runtime, place: str) -> None:
-    """A rank that was still launching, or had returned, could not take part in a restart."""
-    if runtime.can_wait_for_all:
-        runtime.wait_for_all(f"{place} of the restartable function")
-
-
-def _log_restart(recovery: Recovery, number: int, limit: int, seconds: float) -> None:
-    log.log(
-        logging.WARNING if recovery.rank == 0 else logging.INFO,
-        "Restart %d of %d after %.2f s, on %d rank%s, having lost %s: %s: %s",
-        number,
-        limit,
-        seconds,
-        recovery.world_size,
-        "s" if recovery.world_size > 1 else "",
-        name_ranks(recovery.lost) if recovery.lost else "none",
-        type(recovery.cause).__name__,
-        str(recovery.cause).partition("\n")[0],
-    )
+                retry.log_restart()

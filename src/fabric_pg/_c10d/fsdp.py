@@ -1,6 +1,8 @@
 """The private state of FSDP."""
 
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -24,6 +26,36 @@ def gradients_2(parameters: list[Any], gradients: list[Tensor]) -> list[tuple[st
     return [(str(one._param_fqn), gradient) for one, gradient in zip(parameters, gradients, strict=True)]
 
 
+class Shard(NamedTuple):
+    """This rank's part of a flattened parameter of FSDP 1."""
+
+    parameter: Tensor
+    values: Tensor
+    offset: int
+    whole: int
+    group: Any
+
+
+def wrappers_1(model: Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [] if fsdp is None else [part for part in model.modules() if isinstance(part, fsdp.FullyShardedDataParallel)]
+
+
+def shards_1(model: Module) -> Iterator[Shard]:
+    for handle in (wrapper._handle for wrapper in wrappers_1(model)):
+        if handle is None or not handle.uses_sharded_strategy:
+            continue
+        flat, group = handle.flat_param, handle.process_group
+        # It is set in the first forward pass.
+        values = getattr(flat, "_local_shard", flat).detach()
+        if flat._params is None:
+            yield Shard(flat, values, group.rank() * values.numel(), sum(flat._numels), group)
+            continue
+        for parameter, info, whole in zip(flat._params, flat._shard_param_infos, flat._numels, strict=True):
+            own = values.narrow(0, info.offset_in_shard or 0, info.numel_in_shard or 0)
+            yield Shard(parameter, own, info.intra_param_start_idx or 0, whole, group)
+
+
 def leave_pass(model: Module) -> None:
     """After an exception in a forward or backward pass, FSDP 1 refuses to gather parameters, or keeps stale ones."""
     from torch.distributed.fsdp import FullyShardedDataParallel, _common_utils
@@ -31,7 +63,7 @@ def leave_pass(model: Module) -> None:
     modules: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
     for module in modules:
         module.training_state = _common_utils.TrainingState.IDLE
-        if (handle := module._handle) is not None:
+        if (handle := module._handle) is not None and hasattr(handle.flat_param, "_local_shard"):
             handle._training_state = _common_utils.HandleTrainingState.IDLE
             handle.reshard(True)
             handle._prefetched = False

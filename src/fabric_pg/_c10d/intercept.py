@@ -1,6 +1,7 @@
 """Intercepts the steps of `init_process_group` and `new_group` for which torch offers no argument."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -58,14 +59,28 @@ def _wrap_constructor(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+class RendezvousRequest(NamedTuple):
+    """The step of `init_process_group` that finds the store."""
+
+    # Negative if they are left to the URL or the environment.
+    rank: int
+    size: int
+    seconds: float
+    uses_environment: bool
+    # Gives the store, the rank and the size. On rank 0 it blocks until all ranks have connected.
+    run: Callable[[], tuple[Store, int, int]]
+
+
 def intercepting_rendezvous(
-    intercept: Callable[[Store, int, int, float], Store],
+    intercept: Callable[[RendezvousRequest], tuple[Store, int, int]],
 ) -> contextlib.AbstractContextManager[None]:
-    """`intercept` gets the store, rank, size and timeout of `init_process_group`, and returns the store to use."""
     original = look_up("torch", distributed_c10d, "rendezvous")
 
-    def rendezvous(*args: Any, timeout: timedelta, **kwargs: Any) -> Iterator[tuple[Store, int, int]]:
-        for store, rank, size in original(*args, timeout=timeout, **kwargs):
-            yield intercept(store, rank, size, timeout.total_seconds()), rank, size
+    def rendezvous(url: str, rank: int, size: int, *, timeout: timedelta, **kwargs: Any) -> Iterator[Any]:
+        def run() -> Any:
+            return next(original(url, rank, size, timeout=timeout, **kwargs))
+
+        uses_environment = url == "env://" and rank >= 0 and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+        yield intercept(RendezvousRequest(rank, size, timeout.total_seconds(), uses_environment, run))
 
     return Patch.RENDEZVOUS.installed(distributed_c10d, rendezvous)

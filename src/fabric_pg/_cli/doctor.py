@@ -120,7 +120,7 @@ def _join_job(
     address = str(place.address).strip("[]")
     url = f"tcp://{f'[{address}]' if ':' in address else address}:{place.port}"
     try:
-        store = connect_to_job(url, None, None, place.rank, place.size, seconds)
+        store = connect_to_job(url, place.rank, place.size, seconds)
     except (CollectiveError, dist.DistError, OSError, ValueError) as error:
         findings.problems.append(Problem(str(error).splitlines()[0], _STORE_CURE, [0]))
         return show()

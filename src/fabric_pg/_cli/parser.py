@@ -84,6 +84,9 @@ def _add_run(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     add("--report-dir", type=lambda text: str(_path(text)), metavar="DIR", help="default: in the temporary folder")
     add("--backend", type=str.lower, choices=("nccl", "gloo"), help="default: the strategy's")
     add("--stop-signals", type=_signals, metavar="NAMES", help="such as SIGUSR1,SIGTERM")
+    add("--max-restarts", type=_count, metavar="N", help="of a Trainer's fit, from its state in memory (default: 0)")
+    add("--commit-every", type=_steps_or_auto, metavar="STEPS", help="or auto (default: auto)")
+    add("--spares", type=_count, metavar="N", help="of the launched processes (default: 0)")
 
 
 def _add_top(add_command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -179,6 +182,20 @@ def _signals(text: str) -> list[str]:
     if any(name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP") for name in names):
         raise argparse.ArgumentTypeError(f"must be signals that can be caught, such as SIGUSR1,SIGTERM, not {text!r}")
     return names
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _steps_or_auto(text: str) -> int | str:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither auto nor a number of steps")
+    return int(text)
 
 
 def _seconds_or_none(text: str) -> float | None:

@@ -11,7 +11,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 
-from fabric_pg._c10d.cuda import as_on_this_thread, is_capturing, launches_with_the_gil
+import torch
+
+from fabric_pg._c10d.cuda import as_on_this_thread, beside_graph_capture, is_capturing, launches_with_the_gil
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import await_transfer
@@ -58,6 +60,18 @@ class StepFence:
         """
         with self._control.failure.delivering():
             self._confirm(is_thorough)
+
+    def wait_later(self, device: torch.device) -> Callable[[], None]:
+        """Like `wait` for what is queued now, but the waiting is left to whichever thread calls the result."""
+        control, end = self._control, StreamEvent(device)
+
+        def wait() -> None:
+            self._await_checks()
+            with beside_graph_capture():
+                await_transfer(control, end)
+            control.raise_if_failed_anywhere()
+
+        return wait
 
     def wait_before_backward(self) -> None:
         """For the program's own calls, which a failure in the pass would otherwise leave in doubt."""

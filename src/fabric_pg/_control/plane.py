@@ -292,6 +292,8 @@ class ControlPlane:
             raise GroupClosedError("The collective was torn down by another thread during this call.")
 
     def _accept(self, cause: Cause) -> None:
+        if cause.is_planned and not self.has_failed:
+            self._recorder = FailureRecorder()
         if not (self.has_failed or self.failure.is_closed) and self.failure.set(self._recorder.prepare(cause)):
             log.info("Rank %d aborts its groups: %s", self.rank, cause.message)
 

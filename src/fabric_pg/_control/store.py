@@ -17,6 +17,8 @@ SIGNED_OFF = (LEFT, FAILED)
 Beat = int | str
 # What the members of a group share to explain a long wait, under the key of the group.
 _INQUIRY_KEYS = ("timeout", "warning", "finding", "departure")
+# Without a prefix: a process that is started again knows nothing but the store's address.
+INVITATION_KEY = "fabric_pg/invitation"
 
 
 def count_jobs(store: Store, rank: int, add: int = 0) -> int:
@@ -102,6 +104,13 @@ class ControlStore:
 
     def statuses(self, job: str, ranks: Iterable[int]) -> dict[int, Any]:
         return read_present(self._without_prefix, {rank: status_key(job, rank) for rank in ranks})
+
+    def post_invitation(self, text: str) -> None:
+        """The empty text withdraws it."""
+        self._without_prefix.set(INVITATION_KEY, text)
+
+    def has_invitation(self) -> bool:
+        return self._without_prefix.check([INVITATION_KEY]) and bool(self._without_prefix.get(INVITATION_KEY))
 
     def post(self, topic: str, value: Any) -> None:
         """Replaces what this rank has posted on the topic before."""

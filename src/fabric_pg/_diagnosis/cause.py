@@ -44,6 +44,11 @@ class Cause:
         is_interruption = self.reason in (Reason.INTERRUPTED, Reason.INTERRUPTED_IN_TORCH)
         return is_interruption or self.reason.error_class is MismatchError
 
+    @property
+    def is_planned(self) -> bool:
+        """Whether nothing has gone wrong, and the job only changes its members."""
+        return self.reason is Reason.GROWING
+
     @functools.cached_property
     def message(self) -> str:
         who = name_processes(self.ranks, self.processes)

@@ -50,6 +50,7 @@ class Reason(enum.Enum):
 
     ABORTED = AbortedError, "{who} aborted the job"
     ABORTED_WITH_REASON = AbortedError, "{who} aborted the job: {detail}"
+    GROWING = AbortedError, "the job restarts from its last commit, to take in the processes that have joined it"
     CLOSED_EARLY = AbortedError, (
         "{who} closed its groups with {call_text} of group {call_group!r} unfinished. "
         "Wait for asynchronous calls, and for threads that make calls, before their group closes."
@@ -108,7 +109,8 @@ class Reason(enum.Enum):
     )
     SETTINGS_DIFFER = _mismatch(
         "ranks disagree on the arguments of the collective",
-        "Give every rank the same `groups`, `mesh`, `data_parallel` and `check`.",
+        "Give every rank the same `groups`, `mesh`, `data_parallel`, `check`, `max_restarts`, `commit_every` and "
+        "`spares`.",
     )
     RUNS_DIFFER = _mismatch(
         "ranks disagree on which run comes next",

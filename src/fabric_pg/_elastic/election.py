@@ -4,20 +4,21 @@ The job's store may be gone, so they meet in a standby store. A rank opens its o
 open, and submits its ballot only to lower ranks. So the lowest survivor gets all ballots, and decides as the leader.
 """
 
-from collections.abc import Callable, Collection, Iterable
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch.distributed import Store
 
-from fabric_pg._c10d.stores import serve_store
 from fabric_pg._diagnosis.messages import describe_ranks
 from fabric_pg._elastic import quorum
-from fabric_pg._elastic.membership import Membership
+from fabric_pg._elastic.membership import Member, Membership
 from fabric_pg._elastic.quorum import Ballot, Count
 from fabric_pg._elastic.recovery_clock import RecoveryClock
-from fabric_pg._elastic.standby_store import Follower, Leader, Notice, Refusal
+from fabric_pg._elastic.seating import Rows, Seats, occupants, reseat
+from fabric_pg._elastic.standby_store import Followers, Leader, NextStore, Notice, Refusal, adopt
 from fabric_pg._errors import PeerFailedError
-from fabric_pg._network.ports import Address, listen
+from fabric_pg._network.ports import Address
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 
@@ -26,8 +27,8 @@ _PAUSE = 0.003
 _RANKS_AT_FULL_RATE = 16
 # Time for a lower rank to open its store first, and for the others to find a new one.
 _GRACE_SECONDS = 1.0
-# How many ranks one follows at a time.
-_WINDOW = 8
+# For a spare that is needed. It may have died unseen.
+_SPARE_SECONDS = 5.0
 
 
 class StopRequested(Exception):
@@ -44,8 +45,9 @@ class Rules(NamedTuple):
     # For the store of the next generation.
     store_timeout: float
     wants_to_stop: Callable[[], bool]
-    # Raises `ValueError` for a number of ranks with which the job cannot run.
-    require_fit: Callable[[int], object]
+    rows: Rows
+    # Says why so many ranks are too few for one row.
+    explain_misfit: Callable[[int], str]
 
 
 class Election:
@@ -57,7 +59,8 @@ class Election:
         self._rules = rules
         self._pause = _PAUSE * max(len(membership.members) / _RANKS_AT_FULL_RATE, 1)
         self._leader: Leader | None = None
-        self._followers: dict[int, Follower] = {}
+        self._followers = Followers(membership, self._pause)
+        self._port = 0
         self._suspects: set[int] = set()
         self._waited = 0.0
         self._leading_since = 0.0
@@ -65,32 +68,38 @@ class Election:
 
     def hold(self, suspects: Iterable[int]) -> Store | Address:
         """Adopt the next generation. Returns its store on the rank that hosts it, and else its address."""
+        membership = self._membership
         self._suspects, self._waited, start = set(suspects), 0.0, self._timer.running_time
-        try:
-            while (outcome := self._step()) is None:
+        next_store = NextStore(membership.known[membership.own_id].address)
+        with contextlib.closing(next_store), contextlib.closing(self._followers):
+            self._port = next_store.port
+            while (decision := self._step()) is None:
                 clock.sleep(self._pause)
                 self._waited = self._timer.running_time - start
-            return outcome
-        finally:
-            self._stop_following(but=())
+            return next_store.for_generation(membership, decision, self._rules.store_timeout)
+
+    def take_leader(self) -> Leader | None:
+        """This rank's standby store, if it has opened one. The caller closes it."""
+        leader, self._leader = self._leader, None
+        return leader
 
     def close(self) -> None:
-        if self._leader is not None:
-            self._leader.close()
+        if leader := self.take_leader():
+            leader.close()
 
-    def _step(self) -> Store | Address | None:
+    def _step(self) -> Notice | None:
         membership, own_id = self._membership, self._membership.own_id
         exited = membership.processes.exited(membership.known)
         if is_sure := self._timer.can_confirm_deaths:
             membership.note_deaths(exited)
         leaders = []
-        for peer, follower in sorted(self._followers.items()):
+        for peer, follower in self._followers.items():
             if follower.is_lost:
                 self._suspects.add(peer)
             if (notice := follower.notice) is None:
                 continue
-            if (address := self._read_notice(peer, notice)) is not None:
-                return address
+            if self._adopt_if_decided(notice):
+                return notice
             if notice.ballot_key is None:
                 continue
             if clock.now() - follower.heard_at > self._rules.patience:
@@ -98,7 +107,7 @@ class Election:
             elif peer < own_id:
                 leaders.append(peer)
         ballot = self._ballot(exited)
-        others = [peer for peer in membership.members if peer != own_id and peer not in exited]
+        others = [peer for peer in sorted(membership.members) if peer != own_id and peer not in exited]
         lower = [peer for peer in others if peer < own_id]
         if leaders:
             self._follow([leaders[0], *(peer for peer in lower if peer < leaders[0])], ballot)
@@ -110,92 +119,89 @@ class Election:
             return None
         return self._lead(ballot, exited)
 
-    def _read_notice(self, peer: int, notice: Notice) -> Address | None:
+    def _adopt_if_decided(self, notice: Notice) -> bool:
         membership = self._membership
-        if membership.own_id not in notice.members:
+        is_named = membership.own_id in notice.seats or membership.own_id in notice.spares
+        if not is_named and notice.generation >= membership.generation:
             membership.leave()
             message = f"The job has continued without {self._describe([membership.own_id])}, which it took for lost."
             raise PeerFailedError(message, ranks=membership.ranks_of([membership.own_id]), op="recover")
-        if notice.refusal is not None:
+        # A dismissal is for the spares.
+        if notice.refusal is not None and notice.refusal.reason not in ("finished", "failed"):
             raise self._error_for(notice.refusal)
         if notice.generation <= membership.generation or notice.port is None:
-            return None
+            return False
         self._step_down()
-        membership.adopt(notice.generation, notice.members)
-        return Address(membership.known[peer].address.host, notice.port)
+        adopt(membership, notice)
+        return True
 
     def _ballot(self, exited: list[int]) -> Ballot:
         membership, rules = self._membership, self._rules
         memberships = membership.unconfirmed | {frozenset(membership.members)}
         dead, suspects = sorted(membership.dead), sorted(self._suspects.union(exited))
-        return Ballot(membership.generation, memberships, dead, suspects, rules.min_ranks, rules.wants_to_stop())
+        limits, own = (rules.min_ranks, rules.wants_to_stop()), membership.known[membership.own_id]
+        spares = sorted(membership.spares)
+        return Ballot(membership.generation, memberships, dead, suspects, *limits, self._port, spares, False, own)
 
     def _follow(self, peers: list[int], ballot: Ballot) -> None:
-        """The first few all the time, and the rest in turns."""
-        membership, rest = self._membership, peers[_WINDOW:]
-        start = int(self._waited / _GRACE_SECONDS) * _WINDOW % len(rest) if rest else 0
-        chosen = [*peers[:_WINDOW], *(rest * 2)[start : start + _WINDOW]]
-        self._stop_following(but=chosen)
-        for peer in chosen:
-            if peer not in self._followers:
-                address = membership.known[peer].address
-                self._followers[peer] = Follower(address, membership.token, membership.own_id, self._pause)
-            self._followers[peer].vote(ballot if peer < membership.own_id else None)
-
-    def _stop_following(self, but: Iterable[int]) -> None:
-        dropped = [self._followers.pop(peer) for peer in self._followers.keys() - set(but)]
-        for follower in dropped:
-            follower.stop()
-        # One that waits for a frozen rank is left behind.
-        deadline = Deadline(10 * _PAUSE)
-        for follower in dropped:
-            follower.task.poll(deadline.remaining)
+        self._followers.follow(peers, self._waited, lambda peer: peer < self._membership.own_id, ballot)
 
     def _step_down(self) -> None:
         if self._leader is not None and self._leader.notice.ballot_key is not None:
             self._leader.announce(self._leader.notice._replace(ballot_key=None))
 
-    def _lead(self, own: Ballot, exited: list[int]) -> Store | None:
+    def _lead(self, own: Ballot, exited: list[int]) -> Notice | None:
         membership, members = self._membership, frozenset(self._membership.members)
         address = membership.known[membership.own_id].address
-        leader = self._leader = self._leader or Leader(address, membership.token)
+        leader = self._leader = self._leader or Leader(address, membership.charter.token)
         if leader.notice.ballot_key is None:
-            leader.take_ballots(Notice(membership.generation, members))
+            leader.take_ballots(Notice.of(membership))
             self._leading_since = self._waited
-        ballots = {peer: ballot for peer, ballot in leader.ballots().items() if peer in members}
-        ballots[membership.own_id] = own
+        received = leader.ballots() | {membership.own_id: own}
+        ballots = {peer: ballot for peer, ballot in received.items() if peer in members}
         count = quorum.count(ballots, members, exited)
+        spares, silent_spares = self._find_spares(received, exited)
+        seats = reseat(membership.seats, count.present, spares, self._rules.rows, membership.charter.launched)
         is_overdue = self._waited > max(self._rules.timeout, self._leading_since + _GRACE_SECONDS)
-        refusal = self._find_refusal(count, ballots.values())
+        refusal = self._find_refusal(count, ballots.values(), seats)
         could_change = refusal is not None and refusal.reason != "stop" and count.missing
         if not is_overdue and (count.expected or could_change):
             return None
+        if None in seats and silent_spares:
+            if self._waited < self._leading_since + _SPARE_SECONDS:
+                return None
+            silent_spares = set()
         if refusal is not None:
             if not (count.has_quorum or self._was_sure):
                 membership.leave()
             leader.announce(leader.notice._replace(ballot_key=None, refusal=refusal))
-            Deadline(_GRACE_SECONDS).poll_until(lambda: leader.count_readers_of_refusal() >= len(count.present) - 1)
+            readers = len(count.present) + len(spares) - 1
+            Deadline(_GRACE_SECONDS).poll_until(lambda: leader.count_readers_of_refusal() >= readers)
             raise self._error_for(refusal)
-        listener = listen(address._replace(port=0))
-        generation, port = max(ballot.generation for ballot in ballots.values()) + 1, listener.getsockname()[1]
-        store = serve_store(listener, self._rules.store_timeout)
-        membership.adopt(generation, count.present)
-        leader.announce(Notice(generation, frozenset(count.present), port))
-        return store
+        generation = max(ballot.generation for ballot in received.values()) + 1
+        membership.adopt(generation, seats, spares.union(count.present, silent_spares).difference(seats))
+        leader.announce(Notice.of(membership, received[membership.members[0]].port))
+        return leader.notice
 
-    def _find_refusal(self, count: Count, ballots: Collection[Ballot]) -> Refusal | None:
-        lost = sorted(set(self._membership.members) - set(count.present))
+    def _find_spares(self, ballots: Mapping[int, Ballot], exited: list[int]) -> tuple[set[int], set[int]]:
+        """Those that have voted, and those that may yet. Another leader may have given one a seat in vain."""
+        membership = self._membership
+        others = ballots.keys() - set(membership.members)
+        voters = {peer for peer in others if ballots[peer].is_spare or ballots[peer].generation > membership.generation}
+        membership.meet({peer: Member.decode(ballots[peer].sender) for peer in voters})
+        known = {peer for ballot in ballots.values() for peer in ballot.spares}
+        return voters.difference(exited), known.difference(voters, exited, membership.members)
+
+    def _find_refusal(self, count: Count, ballots: Collection[Ballot], seats: Seats) -> Refusal | None:
+        lost, size = sorted(set(self._membership.members) - set(count.present)), len(occupants(seats))
         if any(ballot.wants_to_stop for ballot in ballots):
             return Refusal("stop", [])
         if not count.has_quorum:
             return Refusal("no quorum" if self._was_sure else "leader unsure", lost, self._membership.own_id)
-        if len(count.present) < (min_ranks := max(ballot.min_ranks for ballot in ballots)):
+        min_ranks = max(ballot.min_ranks for ballot in ballots)
+        if (size or len(count.present)) < min_ranks:
             return Refusal("too few", lost, min_ranks)
-        try:
-            self._rules.require_fit(len(count.present))
-        except ValueError as misfit:
-            return Refusal("misfit", lost, str(misfit))
-        return None
+        return None if size else Refusal("misfit", lost, self._rules.explain_misfit(len(count.present)))
 
     def _error_for(self, refusal: Refusal) -> Exception:
         size, lost = len(self._membership.members), self._membership.ranks_of(refusal.lost)
@@ -208,12 +214,14 @@ class Election:
                 return ValueError(f"{title}: {refusal.detail}")
             case "too few":
                 message = f"{title}: `min_ranks` is {refusal.detail}, and {left} {'is' if left == 1 else 'are'} left."
+                if left >= int(refusal.detail):
+                    message += " They fill too few whole rows of the mesh."
             case "no quorum":
                 message = (
                     f"{title}: {left} of {size} ranks are no majority, and those that are missing are not known to be "
                     "dead, so they may be continuing by themselves."
                 )
-            case "leader unsure":
+            case _:
                 leader = self._describe([int(refusal.detail)])
                 message = f"{leader} was paused or late, and finds no majority. The job may have continued without it."
         return PeerFailedError(message, ranks=lost, op="recover")

@@ -1,7 +1,7 @@
 """Decides from the survivors' ballots whether they may continue. Pure functions."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Ballot(NamedTuple):
@@ -16,6 +16,13 @@ class Ballot(NamedTuple):
     suspects: list[int]
     min_ranks: int
     wants_to_stop: bool
+    # On which it would serve the next generation's store, as its rank 0.
+    port: int = 0
+    # Those that it knows to stand by.
+    spares: Collection[int] = ()
+    is_spare: bool = False
+    # Its `Member`, which the leader may not know.
+    sender: Any = None
 
 
 class Count(NamedTuple):

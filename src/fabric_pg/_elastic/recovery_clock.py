@@ -18,17 +18,22 @@ class RecoveryClock:
     def __init__(self, longest_harmless_pause: float) -> None:
         self._timer = PauseDetector(longest_harmless_pause)
         self._certain_until = math.inf
+        self._earlier_pauses = 0
         self._stopped = threading.Event()
         self._task = Task("recovery-clock", self._run)
 
     def doubt_from(self, moment: float) -> None:
         self._certain_until = min(self._certain_until, moment)
 
+    def renew(self) -> None:
+        """For a spare that has got a seat."""
+        self._certain_until, self._earlier_pauses = math.inf, self._timer.pauses
+
     @property
     def can_confirm_deaths(self) -> bool:
-        """Once it is false, it stays so."""
+        """Once it is false, it stays so until `renew`."""
         self._timer.tick()
-        return not self._timer.pauses and clock.now() < self._certain_until
+        return self._timer.pauses == self._earlier_pauses and clock.now() < self._certain_until
 
     @property
     def running_time(self) -> float:

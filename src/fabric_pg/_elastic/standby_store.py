@@ -1,11 +1,13 @@
-"""A standby store from both sides: the leader that has opened it, and the survivors that find it."""
+"""A standby store from both sides: the leader that has opened it, and the survivors and spares that find it."""
 
 import contextlib
 import functools
+import itertools
 import json
 import socket
 import threading
 import uuid
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Literal, NamedTuple
 
@@ -13,36 +15,85 @@ from torch.distributed import Store, TCPStore
 
 from fabric_pg._c10d.stores import serve_store
 from fabric_pg._diagnosis.messages import consecutive_runs
+from fabric_pg._elastic.membership import Member, Membership
 from fabric_pg._elastic.quorum import Ballot
+from fabric_pg._elastic.seating import Seats
 from fabric_pg._network.ports import Address, listen
 from fabric_pg._process import clock
+from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Task
 
 _CONNECT_SECONDS = 1.0
 _STORE_SECONDS = 30.0
+# How many ranks one follows at a time, and for how long.
+_WINDOW = 8
+_TURN_SECONDS = 1.0
+_STOP_SECONDS = 0.03
+_STALE_SECONDS = 0.25
 
 
 class Refusal(NamedTuple):
     """Why the job does not continue."""
 
-    reason: Literal["stop", "leader unsure", "no quorum", "too few", "misfit"]
+    reason: Literal["stop", "leader unsure", "no quorum", "too few", "misfit", "finished", "failed"]
     # The ids of the members that are missing.
     lost: list[int]
-    # The leader's id, `min_ranks`, or the error of the mesh.
+    # The leader's id, `min_ranks`, the error of the mesh, or the job's failure.
     detail: int | str = ""
 
 
 class Notice(NamedTuple):
     """All that a leader has to say."""
 
-    # The last generation that it knows, and the ids of its members.
+    # The last generation that it knows.
     generation: int
-    members: frozenset[int]
-    # Of that generation's store, if the leader hosts it.
+    seats: Seats
+    spares: list[int]
+    latecomers: dict[int, Member]
+    # Of that generation's store, if the leader has decided on it or is its rank 0.
     port: int | None = None
     # The key for ballots, while it takes them.
     ballot_key: str | None = None
     refusal: Refusal | None = None
+
+    @classmethod
+    def of(cls, membership: Membership, port: int | None = None) -> "Notice":
+        return cls(membership.generation, membership.seats, sorted(membership.spares), membership.latecomers, port)
+
+    def encode(self) -> str:
+        return json.dumps([self.generation, _pack_seats(self.seats), *self[2:]])
+
+    @classmethod
+    @functools.lru_cache(maxsize=4)
+    def decode(cls, text: bytes) -> "Notice":
+        generation, runs, spares, latecomers, port, key, refusal = json.loads(text)
+        seats = [None if start is None else start + step for start, length in runs for step in range(length)]
+        members = {int(id_): Member.decode(member) for id_, member in latecomers.items()}
+        return cls(generation, seats, spares, members, port, key, refusal and Refusal(*refusal))
+
+
+def adopt(membership: Membership, notice: Notice) -> None:
+    membership.meet(notice.latecomers)
+    membership.adopt(notice.generation, notice.seats, notice.spares)
+
+
+class NextStore:
+    """The port on which this process would serve the next generation's store. Its ballot names it."""
+
+    def __init__(self, own: Address) -> None:
+        # It listens already, since a rank that hears the decision sooner connects at once.
+        self._listener = listen(own._replace(port=0))
+        self.port: int = self._listener.getsockname()[1]
+
+    def for_generation(self, membership: Membership, notice: Notice, timeout: float) -> Store | Address:
+        """The store on the new rank 0, and else its address."""
+        assert notice.port is not None
+        if membership.members[0] == membership.own_id and notice.port == self.port:
+            return serve_store(self._listener, timeout)
+        return Address(membership.known[membership.members[0]].address.host, notice.port)
+
+    def close(self) -> None:
+        self._listener.close()
 
 
 class Leader:
@@ -52,12 +103,13 @@ class Leader:
         self._listener = listen(address)
         self._store: Store | None = serve_store(self._listener.dup(), _STORE_SECONDS)
         self._token = token
-        self.notice = Notice(0, frozenset())
+        self._store.set(f"{token}/spares", "")
+        self.notice = Notice(0, [], [], {})
 
     def announce(self, notice: Notice) -> None:
         assert self._store is not None
         self.notice = notice
-        self._store.set(self._token, json.dumps([notice.generation, _pack(notice.members), *notice[2:]]))
+        self._store.set(self._token, notice.encode())
 
     def take_ballots(self, notice: Notice) -> None:
         assert self._store is not None
@@ -73,6 +125,13 @@ class Leader:
             for peer, generation, memberships, *rest in map(json.loads, lines)
         }
 
+    def beats_of_spares(self) -> dict[int, int]:
+        """For any thread. Each spare counts how often it has asked."""
+        if (store := self._store) is None:
+            return {}
+        ids = set(map(int, store.get(f"{self._token}/spares").split()))
+        return {id_: store.add(f"{self._token}/beats/{id_}", 0) for id_ in ids}
+
     def count_readers_of_refusal(self) -> int:
         assert self._store is not None
         return self._store.add(f"{self._token}/refused", 0)
@@ -87,7 +146,7 @@ class Leader:
 class Follower:
     """A thread that keeps trying one rank's standby store, reads its notice, and submits this rank's ballot."""
 
-    def __init__(self, address: Address, token: str, own_id: int, pause: float) -> None:
+    def __init__(self, address: Address, token: str, own_id: int, pause: float, is_spare: bool) -> None:
         self.notice: Notice | None = None
         self.heard_at = clock.now()
         # Whether the store has gone while it took ballots.
@@ -97,6 +156,7 @@ class Follower:
         self._token = token
         self._own_id = own_id
         self._pause = pause
+        self._is_spare = is_spare
         self._stopped = threading.Event()
         self.task = Task("election", self._run)
 
@@ -120,17 +180,62 @@ class Follower:
         submitted: object = None
         while not self._stopped.is_set():
             if self.notice is not None or store.check([self._token]):
-                generation, members, port, key, refusal = json.loads(store.get(self._token))
-                if refusal is not None:
+                notice = Notice.decode(store.get(self._token))
+                if notice.refusal is not None:
                     store.add(f"{self._token}/refused", 1)
-                    self.notice = Notice(generation, _unpack(members), port, key, Refusal(*refusal))
+                    self.notice = notice
                     return
-                self.notice, self.heard_at = Notice(generation, _unpack(members), port, key), clock.now()
-                if key and (ballot := self._ballot) and submitted != (key, ballot):
+                if self._is_spare and store.add(f"{self._token}/beats/{self._own_id}", 1) == 1:
+                    store.append(f"{self._token}/spares", f"{self._own_id} ")  # type: ignore[attr-defined]
+                self.notice, self.heard_at = notice, clock.now()
+                if (key := notice.ballot_key) and (ballot := self._ballot) and submitted != (key, ballot):
                     line = [self._own_id, ballot.generation, list(map(_pack, ballot.memberships)), *ballot[2:]]
                     store.append(key, json.dumps(line) + "\n")  # type: ignore[attr-defined]
                     submitted = (key, ballot)
             clock.wait_for(self._stopped, self._pause)
+
+
+class Followers:
+    """The standby stores that one process follows."""
+
+    def __init__(self, membership: Membership, pause: float, is_spare: bool = False) -> None:
+        self._membership = membership
+        self._pause = pause
+        self._is_spare = is_spare
+        self._followers: dict[int, Follower] = {}
+
+    def items(self) -> list[tuple[int, Follower]]:
+        return sorted(self._followers.items())
+
+    def follow(self, peers: list[int], waited: float, gets_vote: Callable[[int], bool], ballot: Ballot) -> None:
+        """The first few all the time, and the rest in turns."""
+        membership, rest = self._membership, peers[_WINDOW:]
+        start = int(waited / _TURN_SECONDS) * _WINDOW % len(rest) if rest else 0
+        chosen = [*peers[:_WINDOW], *(rest * 2)[start : start + _WINDOW]]
+        self.close(but=[peer for peer in chosen if not self._is_stale(peer)])
+        for peer in chosen:
+            if peer not in self._followers:
+                address, token = membership.known[peer].address, membership.charter.token
+                self._followers[peer] = Follower(address, token, membership.own_id, self._pause, self._is_spare)
+            self._followers[peer].vote(ballot if gets_vote(peer) else None)
+
+    def _is_stale(self, peer: int) -> bool:
+        """Forked children, such as DataLoader workers, keep the connection to a store open after it has closed."""
+        follower = self._followers.get(peer)
+        if follower is None or follower.notice is None or follower.notice.refusal is not None:
+            return False
+        # A survivor must see that a leader which takes ballots has frozen.
+        may_be_over = self._is_spare or follower.notice.ballot_key is None
+        return may_be_over and clock.now() - follower.heard_at > _STALE_SECONDS
+
+    def close(self, but: Iterable[int] = ()) -> None:
+        dropped = [self._followers.pop(peer) for peer in self._followers.keys() - set(but)]
+        for follower in dropped:
+            follower.stop()
+        # One that waits for a frozen rank is left behind.
+        deadline = Deadline(_STOP_SECONDS)
+        for follower in dropped:
+            follower.task.poll(deadline.remaining)
 
 
 def connect_to_store(address: Address) -> TCPStore:
@@ -152,6 +257,12 @@ def _connect_within(address: Address, seconds: float) -> TCPStore:
 def _pack(ids: frozenset[int]) -> str:
     """As ranges, so that the ballots of a large job stay small."""
     return json.dumps([(run.start, run.stop) for run in consecutive_runs(ids)])
+
+
+def _pack_seats(seats: Seats) -> list[tuple[int | None, int]]:
+    """The start and the length of each run of consecutive ids, or of empty seats."""
+    by_offset = itertools.groupby(enumerate(seats), lambda pair: None if pair[1] is None else pair[1] - pair[0])
+    return [(run[0][1], len(run)) for run in (list(pairs) for _, pairs in by_offset)]
 
 
 @functools.lru_cache(maxsize=16)

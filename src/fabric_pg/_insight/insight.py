@@ -107,7 +107,7 @@ class Insight:
         self._control.fates.close()
         if self._recorder is not None:
             self._recorder.close()
-            keep = self._control.has_failed
+            keep = (cause := self._control.failure.cause) is not None and not cause.is_planned
             Task("record", lambda: self._folder.close(keep), may_run_inline=True).poll(_FOLDER_SECONDS)
 
     # What the program does.

@@ -77,6 +77,12 @@ class _PatientRound:
             Deadline(self._grace).poll_until(lambda: all(child.poll() is not None for child in members))
         else:
             spared = members
+        if runtime.membership is not None:
+            # A spare has been told that the job is over.
+            idle = [child for child in self._children if child not in members]
+            Deadline(self._grace).poll_until(
+                lambda: all(child.poll() is not None or _is_frozen(child) for child in idle)
+            )
         for child in self._children:
             if child not in spared:
                 child.kill()

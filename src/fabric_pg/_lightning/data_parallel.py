@@ -69,7 +69,8 @@ def _undo_if_unused(kind: type) -> None:
 
 def _arguments(original: property, strategy: Any) -> Any:
     arguments, runtime = original.__get__(strategy), _sharded.get(strategy)
-    if runtime is None:
+    # A model-parallel strategy goes by its own mesh.
+    if runtime is None or hasattr(strategy, Patch.DEVICE_MESH.attribute):
         return arguments
     if (comm := _axis(runtime)) is None:
         # Lightning counts nodes and devices, some of which a recovery may have lost.

@@ -1,9 +1,10 @@
 """The object that replaces one method of one Lightning object."""
 
+import contextlib
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -124,6 +125,26 @@ class Hook(StandIn):
 
 
 Replacements = dict[Patch, Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def hooks_installed(replacements: Replacements, plugin: Plugin, owner: Any) -> Iterator[None]:
+    """For a block alone. They go around the hooks that are there."""
+    with contextlib.ExitStack() as undo:
+        for patch, replacement in replacements.items():
+            root = owner.strategy if patch.root == "strategy" else owner
+            undo.enter_context(
+                patch.installed(root, _OuterHook(replacement, plugin, owner, patch.target(root), patch.attribute))
+            )
+        yield
+
+
+class _OuterHook(Hook):
+    """One that keeps an earlier hook of ours as its original."""
+
+    def __init__(self, replacement: Callable[..., Any], plugin: Any, owner: Any, target: Any, name: str) -> None:
+        super().__init__(replacement, plugin, owner, target, name)
+        self._previous = vars(target).get(name)
 
 
 def install_hooks(

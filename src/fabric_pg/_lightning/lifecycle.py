@@ -1,25 +1,30 @@
 """The hooks that see a run begin and end, and that open and close the job."""
 
+import functools
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 
+from fabric_pg._elastic.spare import Dismissed
 from fabric_pg._lightning import exception_saves, progress
 from fabric_pg._lightning.checkpoints import guard_torch_save
 from fabric_pg._lightning.children import supervise_children
 from fabric_pg._lightning.data_parallel import shard_samplers
-from fabric_pg._lightning.hook import Hook, install_hooks, internal, is_fabric, is_worker
+from fabric_pg._lightning.hook import PACKAGES, Hook, install_hooks, internal, is_fabric, is_worker, package_of
+from fabric_pg._lightning.loaders import follow_loaders
 from fabric_pg._lightning.logged_values import compare_logged_keys
 from fabric_pg._lightning.long_waits import prepare_data
 from fabric_pg._lightning.origins import teach
-from fabric_pg._lightning.renumbering import renumber
+from fabric_pg._lightning.renumbering import declare_rows, renumber, renumber_within_run
+from fabric_pg._lightning.restarting_fit import RestartingFit
 from fabric_pg._lightning.sigterm import end_worker_on_sigterm, stopping_on_sigterm
+from fabric_pg._lightning.state import note_precision
 from fabric_pg._metrics.naming import compare_metrics
 from fabric_pg._network.routes import warn_if_unknown
 from fabric_pg._patches.table import Patch
 from fabric_pg._process.exit import is_failure
-from fabric_pg._runtime import runs
+from fabric_pg._runtime import committing, runs
 from fabric_pg._runtime.launch import opening_with_default_group
 from fabric_pg._runtime.runtime import Runtime
 
@@ -46,7 +51,8 @@ def setup_environment(hook: Hook) -> None:
         if not dist.is_initialized():
             warn_if_unknown(strategy.cluster_environment.main_address)
         supervise_children(hook.owner, strategy.launcher, runtime.settings.teardown_timeout)
-    with opening_with_default_group(runtime, strategy.root_device):
+        declare_rows(runtime, strategy)
+    with opening_with_default_group(runtime, strategy.root_device, functools.partial(_take_seat, hook)):
         hook.original()
         has_group = not is_alone(strategy) and dist.is_initialized()
         if not (has_group or is_alone(strategy) or strategy.world_size == 1):
@@ -60,9 +66,13 @@ def setup_environment(hook: Hook) -> None:
     if has_group and is_in_sequence:
         runs.note_run(runtime)
     if has_group:
-        runtime.subscribe(strategy, after_recovery=renumber)
+        runtime.subscribe(strategy, after_recovery=renumber_within_run if is_fabric(hook.owner) else renumber)
         shard_samplers(runtime, strategy)
         _describe_calls(runtime, hook.owner)
+    follow_loaders(PACKAGES[package_of(hook.owner)])
+    if is_fabric(hook.owner):
+        note_precision(runtime, strategy)
+    _warn_of_idle_settings(hook)
     if runtime.size > 1:
         progress.begin_run(hook.plugin, hook.owner)
         _guard_results(hook, is_on_gpus=strategy.root_device.type == "cuda" and is_in_sequence)
@@ -118,15 +128,26 @@ def on_exception(hook: Hook, exception: BaseException) -> None:
         runtime.close(exception)
 
 
+def _take_seat(hook: Hook) -> None:
+    renumber(hook.runtime, hook.target)
+    if hook.runtime.has_joined_late:
+        runs.note_joined(is_before_run=not is_fabric(hook.owner))
+
+
 def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trainer, runtime = hook.owner, hook.runtime
     # The Trainer makes its data connector after the one that has attached us.
     install_hooks({Patch.PREPARE_DATA: prepare_data}, hook.plugin, trainer, trainer.strategy)
     try:
         with stopping_on_sigterm(hook.plugin, trainer):
-            result = hook.original(*args, **kwargs)
+            run = functools.partial(hook.original, *args, **kwargs)
+            result = RestartingFit(hook.plugin, trainer).run(run) if _restarts(runtime, trainer) else run()
         _end_run(runtime)
     except BaseException as error:
+        if isinstance(error, Dismissed):
+            # It has no state that a callback should save, and no run that has failed.
+            trainer.callbacks, trainer.loggers, trainer.datamodule = [], [], None
+            raise
         runtime.fence.wait_before_failing()
         _note_exception(runtime)
         end_worker_on_sigterm(runtime, trainer, error)
@@ -139,6 +160,30 @@ def _run_trainer(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise
     runs.finish_run(runtime)
     return result
+
+
+def _restarts(runtime: Runtime, trainer: Any) -> bool:
+    """The Tuner's trial runs end by an exception."""
+    tuners = tuple(internal(trainer, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
+    is_tuning = any(isinstance(one, tuners) and vars(one).get("_early_exit") for one in trainer.callbacks)
+    return runtime.settings.max_restarts > 0 and trainer.state.fn == "fit" and not is_tuning
+
+
+def _warn_of_idle_settings(hook: Hook) -> None:
+    runtime, owner = hook.runtime, hook.owner
+    if is_worker(owner):
+        runtime.note_launcher_ends_all("`ddp_spawn` or `ddp_fork`")
+    if is_fabric(owner) and runtime.settings.max_restarts:
+        runtime.warn_once(
+            "`max_restarts` is for a Trainer. With Fabric, launch `restartable(train, max_restarts=...)`."
+        )
+    if runtime.settings.spares and runtime.reception.takes_newcomers:
+        committing.warn_if_launcher_ends_all(runtime)
+        if not (is_fabric(owner) or runtime.restarts.are_automatic):
+            runtime.warn_once(
+                "The spares wait in the first run of the program and end with it, and this one does not restart. "
+                "They are of use if that run is a `fit` with `max_restarts`, or inside `restartable`."
+            )
 
 
 def _end_run(runtime: Runtime) -> None:

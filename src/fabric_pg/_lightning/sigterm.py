@@ -70,7 +70,8 @@ class _Stop:
 
     def register_handlers(self, hook: Hook) -> None:
         if self._trainer.state.fn == "fit":
-            self.agreement = self._runtime.begin_stop_agreement()
+            # After a restart the ranks count anew, like a spare.
+            self.agreement, self._step, self._deferred_step = self._runtime.begin_stop_agreement(), 0, None
         hook.original()
         self._runtime.install_stop_signals()
 

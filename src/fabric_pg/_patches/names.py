@@ -92,6 +92,27 @@ NAMES = (
     Names("torch.distributed.fsdp", "FullyShardedDataParallel._handle"),
     Names("torch.distributed.fsdp._common_utils", "HandleTrainingState.IDLE TrainingState.IDLE"),
     Names("torch.distributed.fsdp._flat_param.FlatParamHandle", "_prefetched _training_state reshard"),
+    # For commits.
+    Names(
+        "torch.distributed.fsdp._flat_param.FlatParameter", "_local_shard _numels _params _shard_param_infos", _optional
+    ),
+    Names("torch.distributed", "_composable_state._module_state_mapping tensor.DTensor._local_tensor"),
+    Names("torch", "amp.GradScaler._per_optimizer_states nn.Module._modules", _optional),
+    Names("torch.nn.parallel", "DistributedDataParallel._remove_autograd_hooks"),
+    Names("torch.nn.parallel.DistributedDataParallel", "_has_rebuilt_buckets"),
+    Names(f"{_NATIVE}.Reducer", "_get_zeros_like_grad_buckets _rebuild_buckets"),
+    Names(f"{_FABRIC}.wrappers", "_FabricDataLoader._dataloader _FabricDataLoader._num_iter_calls"),
+    Names(f"{_FABRIC}.wrappers", "_FabricModule._forward_module _FabricOptimizer._optimizer"),
+    Names(f"{_FABRIC}.utilities", "data._set_sampler_epoch distributed._DatasetSamplerWrapper._sampler"),
+    Names(f"{_FABRIC}.loggers.CSVLogger", "_experiment _fs _version"),
+    Names(f"{_TRAINER}.LightningModule", "_metric_attributes _param_requires_grad_state"),
+    Names(
+        f"{_TRAINER}.loops.fit_loop._FitLoop", "_combined_loader _data_fetcher _last_train_dl_reload_epoch _restarting"
+    ),
+    Names(f"{_TRAINER}.loops.training_epoch_loop._TrainingEpochLoop", "_is_training_done _results"),
+    Names(f"{_TRAINER}.trainer.connectors.logger_connector.result._ResultMetric", "_defaults _forward_cache"),
+    Names(_TRAINER, "callbacks.ModelCheckpoint._last_global_step_saved strategies.DDPStrategy._ddp_comm_state"),
+    Names(_TRAINER, "trainer.call._call_lightning_module_hook utilities.CombinedLoader._mode"),
     # For the first NaN, which is looked for only where that can be done.
     Names("torch", "_foreach_norm Tensor._values Tensor._version amp.GradScaler._scale", _optional),
     Names("torch.distributed.fsdp", "FullyShardedDataParallel._is_root", _optional),
@@ -103,6 +124,7 @@ NAMES = (
         for package in (_FABRIC, _TRAINER)
         for module, attributes in [
             ("strategies.launchers.multiprocessing", "_MultiProcessingLauncher"),
+            ("strategies", "ModelParallelStrategy._tensor_parallel_size"),
             (_LAUNCHER, "_SubprocessScriptLauncher.procs"),
         ]
     ),
@@ -125,6 +147,11 @@ _HOLDERS = {
     "<checkpoint callback>": [f"{_TRAINER}.callbacks.ModelCheckpoint"],
     "<FSDP 1 module>": ["torch.distributed.fsdp._runtime_utils"],
     "<FSDP 2 module>": ["torch.distributed.fsdp._fully_shard._fsdp_param_group"],
+    "<model-parallel strategy>": [f"{package}.strategies.ModelParallelStrategy" for package in (_FABRIC, _TRAINER)],
+    "<wrappers module>": [f"{_FABRIC}.wrappers"],
+    "<distributed module>": [f"{_FABRIC}.utilities.distributed"],
+    "torch": ["torch"],
+    "trainer._checkpoint_connector": [f"{_TRAINER}.trainer.connectors.checkpoint_connector._CheckpointConnector"],
     "<NCCL class>": [f"{_NATIVE}.ProcessGroupNCCL"],
     "<nccl2 class>": [f"{_NATIVE}.ProcessGroupNCCL2", f"{_NATIVE}.ProcessGroupNCCLLazy"],
     "<result module>": [f"{_TRAINER}.trainer.connectors.logger_connector.result"],
@@ -156,7 +183,7 @@ _ONLY_IN = {
     **dict.fromkeys([Patch.FABRIC_CONNECTOR, Patch.ALL_REDUCE, Patch.SETUP_MODULE, Patch.BACKWARD], _FABRIC),
     **dict.fromkeys([Patch.TRAINER_CONNECTOR, Patch.REDUCE, Patch.SETUP_MODEL, Patch.PRECISION_BACKWARD], _TRAINER),
     **dict.fromkeys([Patch.ON_EXCEPTION, Patch.SETUP, Patch.DECISION, Patch.REMOVE_CHECKPOINT], _TRAINER),
-    **dict.fromkeys([Patch.TRAINING_STEP, Patch.VALIDATION_STEP], _TRAINER),
+    **dict.fromkeys([Patch.TRAINING_STEP, Patch.VALIDATION_STEP, Patch.OPTIMIZER_STATE], _TRAINER),
 }
 _NEEDED_IF: dict[Patch, Callable[[], bool]] = {
     Patch.SIGTERM_BROADCAST: lambda: release_of("lightning") >= (2, 5, 2),

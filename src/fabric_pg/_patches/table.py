@@ -94,6 +94,41 @@ class Patch(enum.Enum):
     BEFORE_FETCH = "lightning", "trainer.fit_loop.epoch_loop._on_before_fetch", "Times the wait for a batch."
     AFTER_FETCH = "lightning", "trainer.fit_loop.epoch_loop._on_after_fetch", "The end of that wait."
 
+    # During a fit with `max_restarts`, in `_lightning/restarting_fit.py`.
+    ATTEMPT = "lightning", "trainer._data_connector.prepare_data", "Chooses what to restart from, before any hook runs."
+    RESTORE_MODULES = "lightning", "trainer._checkpoint_connector._restore_modules_and_callbacks", (
+        "Loads the commit or the newest checkpoint, where Lightning would load `ckpt_path`."
+    )  # fmt: skip
+    RUN_STAGE = "lightning", "trainer._run_stage", "Recovers, and runs the training loop again."
+    SANITY_CHECK = "lightning", "trainer._run_sanity_check", "Left out after a restart."
+    TRAIN_START = "lightning", "trainer.fit_loop.on_run_start", "Its hooks are left out if the loop simply goes on."
+    EPOCH_START = "lightning", "trainer.fit_loop.on_advance_start", "The same for the epoch that goes on."
+    FIRST_BATCH = (
+        "lightning",
+        "trainer.fit_loop.epoch_loop.on_run_start",
+        "Restores or commits before an epoch's batches.",
+    )
+    BATCH_END = "lightning", "trainer.fit_loop.epoch_loop.on_advance_end", "Commits between two batches."
+    PROCESS_LOADER = "lightning", "strategy.process_dataloader", "Deals the same global batches over fewer ranks."
+    MODULE_STATE = "lightning", "trainer._checkpoint_connector._get_lightning_module_state_dict", (
+        "During a commit, which gathers no shards."
+    )  # fmt: skip
+    OPTIMIZER_STATE = "lightning", "strategy.optimizer_state", "The same for the optimizers."
+    LOADED_CHECKPOINT = "lightning", "trainer._checkpoint_connector._loaded_checkpoint", (
+        "During a restore, for the hooks that load a checkpoint."
+    )  # fmt: skip
+
+    # For the position of a loader, in `_lightning/loaders.py`. On the classes, from the first run on.
+    LOADER_ITERATION = "lightning", "<wrappers module>._FabricDataLoader.__iter__", (
+        "Counts the batches, and goes on from a restored position."
+    )  # fmt: skip
+    SAMPLER_ORDER = "lightning", "<distributed module>._DatasetSamplerWrapper.reset", (
+        "Notes the generators from which a sampler draws its order, to draw the same again."
+    )  # fmt: skip
+    TENSOR_BACKWARD = "torch", "torch.Tensor.backward", (
+        "From the first batch on that does not divide evenly among the ranks that are left. Weights its loss."
+    )  # fmt: skip
+
     # Launch, `data_parallel` and recovery.
     OBSERVER = (
         "lightning",
@@ -112,6 +147,10 @@ class Patch(enum.Enum):
         "Shards by `data_parallel` or by the survivors. On the class, because it is a property, for as long as a "
         "strategy needs it. Other instances get the original's value."
     )  # fmt: skip
+    DATA_PARALLEL_SIZE = "lightning", "<model-parallel strategy>._data_parallel_size", (
+        "After a recovery, the mesh may have fewer rows."
+    )  # fmt: skip
+    DEVICE_MESH = "lightning", "<model-parallel strategy>._device_mesh", "After a Fabric's recovery, a new one."
     DDP_ARGUMENTS = "lightning", "strategy._ddp_kwargs", "During set-up. Adds the process group of `data_parallel`."
     SYNC_MODULE_STATES = (
         "lightning",
@@ -126,6 +165,9 @@ class Patch(enum.Enum):
 
     RENDEZVOUS = "torch", "distributed_c10d.rendezvous", (
         "During Lightning's `setup_environment`. Starts the heartbeat before any backend connects."
+    )  # fmt: skip
+    INIT_PROCESS_GROUP = "torch", "distributed.init_process_group", (
+        "During Lightning's `setup_environment`. A spare waits in it, and the other ranks get a smaller world."
     )  # fmt: skip
     GLOO_CONSTRUCTOR = "torch", "ProcessGroupGloo.__init__", (
         "On the class, while a collective owns the default group. torch ignores a Gloo group's options, so "

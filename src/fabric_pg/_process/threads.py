@@ -14,7 +14,7 @@ T = TypeVar("T")
 # Every kind of thread that the package starts. docs/design.md says who owns and who ends each.
 Role = Literal[
     "store", "watchdog", "inspector", "abort", "sigterm", "last-resort", "calls", "p2p", "connect", "checker",
-    "callback", "probe", "reaper", "election", "recovery-clock", "rank", "backstop", "record",
+    "callback", "probe", "reaper", "election", "recovery-clock", "rank", "backstop", "record", "reception", "commit",
 ]  # fmt: skip
 
 # A callback must outlive the native thread that runs it.

@@ -30,6 +30,7 @@ from fabric_pg._control.waiting import exchange
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.records import ErrorRecord, record_error
 from fabric_pg._elastic.membership import Membership
+from fabric_pg._elastic.reception import Reception
 from fabric_pg._errors import CollectiveError
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._foreign.traffic import Traffic
@@ -53,6 +54,7 @@ from fabric_pg._runtime.settings import NODE, Settings
 from fabric_pg._runtime.store_host import StoreHost
 from fabric_pg._runtime.supervisor import Supervisor
 from fabric_pg._runtime.world import Handover, WorldSpec, remember_job
+from fabric_pg._state.peers import Peers
 from fabric_pg._transports.protocol import Call, Request
 
 T = TypeVar("T")
@@ -86,6 +88,7 @@ class Generation:
         self._table = table
         self._factory: GroupFactory | None = None
         self._step_barrier: Communicator | None = None
+        self._peers: Peers | None = None
         self._exchanges = 0
         self._is_closed = self._is_recovering = False
         self._closing = threading.RLock()
@@ -132,7 +135,8 @@ class Generation:
         self.rendezvous.meet(spec)
         if until >= OpeningStage.NETWORK and self.network is None:
             needs_gloo = until is OpeningStage.NETWORK or self._needs_gloo()
-            choice = handover.network if handover else self.rendezvous.choose_network(needs_gloo)
+            address = spec.address_for_rejoining
+            choice = handover.network if handover else self.rendezvous.choose_network(needs_gloo, address)
             self.network = GlooNetwork(spec.rank, choice)
             if spec.default_group == "owned" or (spec.default_group == "borrowed" and spec.is_attached):
                 self._until_closed.enter_context(intercepting_gloo(self.network.build_for_torch))
@@ -154,10 +158,10 @@ class Generation:
                 f"is rank {spec.rank} of {spec.size}. Give this run a collective of its own."
             )
         if self._factory is None:
-            self.spec = replace(spec, store=self.spec.store)
-            if self._exit_hook is not None:
-                # Lightning has registered its own by now, which has no deadline.
-                self._exit_hook.run_first()
+            self.spec = replace(spec, store=self.spec.store, address_for_rejoining=self.spec.address_for_rejoining)
+        if self._exit_hook is not None and (self._factory is None or self.spec.handover is not None):
+            # Lightning has registered its own by now, which has no deadline.
+            self._exit_hook.run_first()
         self.spec = replace(self.spec, is_attached=True)
         if self._factory is not None:
             self.traffic.open(self._factory, self.spec.is_attached)
@@ -165,11 +169,13 @@ class Generation:
     def hand_over(self, membership: Membership, lacks_default_group: bool) -> Handover:
         """For the next generation. This one may have failed before it had a network of its own."""
         network = self.spec.handover.network if self.spec.handover else cast(GlooNetwork, self.network).choice
-        members, processes = membership.members, membership.processes.renumbered(membership.members)
-        return Handover(membership.generation, members, processes, network, lacks_default_group)
+        return Handover.within(membership, network, lacks_default_group)
 
-    def keep_until_closed(self, release: Callable[[], None]) -> None:
-        self._until_closed.callback(release)
+    def invite(self, reception: Reception) -> None:
+        """For the first generation of a job without spares, whose store is at the main address."""
+        spec, control = self.spec, self.control
+        if spec.rank == 0 and spec.store is not None and spec.address_for_rejoining is not None and self.has_gloo:
+            reception.invite_through(spec.store, self.rendezvous.membership(), control.submit)
 
     def exchange(self, op: str, value: Any, timeout: float | None = None) -> dict[int, Any]:
         """An all-gather through the store. Every rank makes the same calls of this."""
@@ -186,14 +192,20 @@ class Generation:
         if self._factory is None or not self.has_gloo:
             return
         if self._step_barrier is None:
-            default, ranks = cast(ProcessGroup, dist.group.WORLD), tuple(range(self.spec.size))
-            self._step_barrier = self._factory.open(WORLD, ranks, timeout=timeout_of(default), borrowed=default)
+            self._step_barrier = self._open_unnamed(timeout_of(cast(ProcessGroup, dist.group.WORLD)))
         # Not as an operation: a signal handler, such as Lightning's for SLURM, may make calls of its own meanwhile.
         comm = self._step_barrier
         assert comm.cpu is not None
         call = Call("the Trainer's barrier before a step", source=calling_line(), moment=self.traffic.origins.moment())
         with WaitTimer(self.control, Counters(), comm.key, WORLD, call):
             comm.cpu.run(Plan(call, Request("barrier"), lambda: None), comm.timeout)
+
+    def peers(self, rows: Callable[[], list[list[int]]]) -> Peers:
+        """For commits."""
+        if self._peers is None:
+            world, seats = self._table.get(WORLD), self.spec.seats
+            self._peers = Peers(world, self._open_unnamed, self.fence, self.number, seats, rows())
+        return self._peers
 
     def device_mesh(self) -> DeviceMesh:
         assert self.network is not None
@@ -242,6 +254,12 @@ class Generation:
                 self._close(error, is_done, is_exiting)
         finally:
             self._closing.release()
+
+    def _open_unnamed(self, timeout: float | None = None) -> Communicator:
+        """A group of all ranks, which no call of the program's can reach."""
+        assert self._factory is not None
+        default = None if self.spec.default_group == "none" else dist.group.WORLD
+        return self._factory.open(WORLD, tuple(range(self.spec.size)), "gloo", timeout, default)
 
     def _comms(self) -> list[Communicator]:
         return [] if self._factory is None else self._factory.comms()
@@ -340,6 +358,9 @@ class Generation:
         self._until_closed.close()
         if not has_failed and control.worker is not None:
             self.insight.sign_off()
+            if self._factory is not None:
+                # The next job on this store must not take this one for running.
+                control.submit(lambda store: store.post_invitation(""))
             report = control.full_report() if is_done else control.tracker.report()
             # Another thread, as that of `async_save`, may go on with its calls through torch alone.
             has_finished = is_done and (is_exiting or len(threads_at_work()) <= 1)
@@ -355,7 +376,7 @@ class Generation:
             self._table.close(has_failed)
             self._factory.release(deadline, self.traffic.stop())
         self.traffic.close()
-        self._factory = self._step_barrier = None
+        self._factory = self._step_barrier = self._peers = None
         self.process_groups.close(deadline, has_failed, is_exiting)
         self.supervisor.release_backstop()
         if not self._is_recovering:

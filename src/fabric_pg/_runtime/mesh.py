@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fabric_pg._arguments import as_integer, as_name
 
 
@@ -25,12 +27,17 @@ def solve(mesh: Mapping[str, int], world_size: int) -> dict[str, int]:
     fixed = math.prod(size for size in mesh.values() if size != -1)
     solved = {axis: world_size // fixed if size == -1 else size for axis, size in mesh.items()}
     if mesh and math.prod(solved.values()) != world_size:
-        needed = f"a multiple of {fixed}" if -1 in mesh.values() else str(fixed)
-        raise ValueError(
-            f"`mesh` is {dict(mesh)}, which does not fit the world: it needs {needed} ranks, and the world "
-            f"size is {world_size}. Change the sizes or the number of processes."
-        )
+        raise ValueError(explain_misfit(mesh, world_size))
     return solved
+
+
+def explain_misfit(mesh: Mapping[str, int], world_size: int) -> str:
+    fixed = math.prod(size for size in mesh.values() if size != -1)
+    needed = f"a multiple of {fixed}" if -1 in mesh.values() else str(fixed)
+    return (
+        f"`mesh` is {dict(mesh)}, which does not fit the world: it needs {needed} ranks, and the world "
+        f"size is {world_size}. Change the sizes or the number of processes."
+    )
 
 
 def groups_of(rank: int, solved: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
@@ -42,3 +49,14 @@ def groups_of(rank: int, solved: Mapping[str, int]) -> dict[str, tuple[int, ...]
         first = rank - rank // stride % size * stride
         groups[axis] = tuple(range(first, first + size * stride, stride))
     return groups
+
+
+def rows_of(mesh: Mapping[str, int], world_size: int) -> list[list[int]]:
+    """The ranks at each index of the axis whose size is -1. Without a mesh each rank is a row, and without a -1 all."""
+    if not mesh:
+        return [[rank] for rank in range(world_size)]
+    if -1 not in mesh.values():
+        return [list(range(world_size))]
+    sizes, axis = list(solve(mesh, world_size).values()), list(mesh.values()).index(-1)
+    rows: list[list[int]] = np.arange(world_size).reshape(sizes).swapaxes(0, axis).reshape(sizes[axis], -1).tolist()
+    return rows

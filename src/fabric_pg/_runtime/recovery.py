@@ -22,6 +22,7 @@ from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._elastic.election import Election, Rules, StopRequested
 from fabric_pg._elastic.membership import Membership
 from fabric_pg._elastic.recovery_clock import RecoveryClock
+from fabric_pg._elastic.spare import stand_by
 from fabric_pg._elastic.standby_store import connect_to_store
 from fabric_pg._errors import CollectiveError
 from fabric_pg._network.ports import Address, reserve
@@ -32,10 +33,12 @@ from fabric_pg._runtime import mesh
 from fabric_pg._runtime.generation import Generation
 from fabric_pg._runtime.reopening import Recipe, recipes_of, reopen
 from fabric_pg._runtime.runtime import Runtime
-from fabric_pg._runtime.world import WorldSpec
+from fabric_pg._runtime.world import Handover, WorldSpec
 
 # Elections in one recovery. One more fault can spoil each.
 _MOST_ROUNDS = 10
+# The default, and that of a Trainer.
+RECOVERY_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,9 @@ class Recovery:
 
     Attributes:
         generation: How often the job's groups have been rebuilt.
-        lost: The former global ranks that are no longer in the job.
+        lost: The former global ranks whose process is no longer in the job. A spare may have taken one.
         rank: This rank's new global rank.
-        world_size: The number of ranks that are left.
+        world_size: The number of ranks now.
         cause: The first failure of the generation before.
     """
 
@@ -58,58 +61,91 @@ class Recovery:
 
 
 def recover(
-    runtime: Runtime, min_ranks: int, timeout: float, kept_groups: Collection[str] | None = None, may_stop: bool = False
+    runtime: Runtime,
+    min_ranks: int,
+    timeout: float,
+    kept_groups: Collection[str] | None = None,
+    may_stop: bool = False,
+    is_in_place: bool = False,
 ) -> Recovery | None:
-    """`kept_groups` limits the groups that are opened again. With `may_stop`, a requested stop gives None."""
+    """`kept_groups` limits the groups that are opened again. With `may_stop`, a requested stop gives None.
+
+    `is_in_place` says that this rank could go on where it is in its program. A rank that loses its seat waits here.
+    """
     with runtime.recovering(timeout, kept_groups) as membership:
-        procedure = _Procedure(runtime, membership, timeout)
-        rules = Rules(
-            min_ranks,
-            timeout,
-            min(timeout, runtime.settings.heartbeat_timeout or math.inf),
-            procedure.generation.spec.launch_timeout,
-            lambda: may_stop and (runtime.is_stop_requested or runtime.has_got_sigterm),
-            functools.partial(mesh.solve, runtime.settings.mesh),
-        )
+        procedure = _Procedure(runtime, membership, runtime.current.spec, min_ranks, timeout, may_stop)
         with contextlib.closing(procedure), contextlib.suppress(StopRequested):
-            return procedure.run(sys.exc_info()[1], rules, kept_groups)
+            return procedure.recover(sys.exc_info()[1], kept_groups, is_in_place)
     return None
+
+
+def take_seat(runtime: Runtime, membership: Membership, spec: WorldSpec) -> None:
+    """The first opening of a job with spares, or of a process that joins. `spec` has the handover."""
+    with (
+        runtime.recovering(RECOVERY_TIMEOUT, None, membership),
+        contextlib.closing(_Procedure(runtime, membership, spec, 1, RECOVERY_TIMEOUT, may_stop=False)) as procedure,
+    ):
+        procedure.take_seat()
 
 
 class _Procedure:
     """One recovery: end the failed generation, hold an election, and open the next, until one opens."""
 
-    def __init__(self, runtime: Runtime, membership: Membership, timeout: float) -> None:
+    def __init__(
+        self, runtime: Runtime, membership: Membership, spec: WorldSpec, min_ranks: int, timeout: float, may_stop: bool
+    ) -> None:
         self._runtime = runtime
         self._membership = membership
         self._timeout = timeout
+        # That of the next generation, but for its ranks and its store.
+        self._template = spec
+        self._ended: Generation | None = None
+        self._recipes: list[Recipe] = []
+        self._is_in_place = False
+        self._was_first = membership.members[0] == membership.own_id
         self._timer = RecoveryClock(longest_harmless_pause(runtime.settings.heartbeat_timeout))
         self._standby = contextlib.ExitStack()
+        self._patience = min(timeout, runtime.settings.heartbeat_timeout or math.inf)
+        shape = runtime.elastic_mesh(len(membership.seats))
+        rules = Rules(
+            min_ranks,
+            timeout,
+            self._patience,
+            spec.launch_timeout,
+            lambda: may_stop and (runtime.is_stop_requested or runtime.has_got_sigterm),
+            mesh.rows_of(shape, len(membership.seats)),
+            functools.partial(mesh.explain_misfit, shape),
+        )
+        self._election = Election(membership, self._timer, rules)
+        self._standby.callback(self._election.close)
 
     @property
     def generation(self) -> Generation:
         assert self._runtime.generation is not None
         return self._runtime.generation
 
-    def run(self, error: BaseException | None, rules: Rules, kept_groups: Collection[str] | None) -> Recovery:
+    def recover(self, error: BaseException | None, kept_groups: Collection[str] | None, is_in_place: bool) -> Recovery:
         """`error` is the exception being handled."""
-        membership, former = self._membership, self.generation.spec.member_ids
+        membership, former, self._is_in_place = self._membership, self.generation.spec, is_in_place
         with self.generation.supervisor.keeping_stop_signals():
             # The generation that ends releases the port, and any program's next connection could be given it.
             self._hold_port()
             cause = self._end_generation(error)
             self._hold_port()
             self._require_working_device()
-            election = Election(membership, self._timer, rules)
-            self._standby.callback(election.close)
-            self._open_next(election, rules, cause, recipes_of(self._runtime.groups, former, kept_groups))
-            # The leader's standby store stays for as long as a lost rank may wake up and ask.
-            lost = membership.former_members
-            if self.generation.spec.rank > 0 or not lost.difference(membership.processes.exited(lost)):
-                election.close()
-            self.generation.keep_until_closed(self._standby.pop_all().close)
-        spec, ranks = self.generation.spec, tuple(rank for rank, id_ in enumerate(former) if id_ in lost)
+            self._recipes = recipes_of(self._runtime.groups, former.seats, kept_groups)
+            self._open_next(cause, former.member_ids)
+        spec, lost = self.generation.spec, membership.former_members
+        ranks = tuple(rank for rank, id_ in enumerate(former.member_ids) if id_ in lost)
         return Recovery(membership.generation, ranks, spec.rank, spec.size, cause.error())
+
+    def take_seat(self) -> None:
+        self._hold_port()
+        if self._membership.is_seated:
+            assert self._template.store is not None
+            self._open_on(self._template.store)
+        else:
+            self._open_next(None, [])
 
     def close(self) -> None:
         self._standby.close()
@@ -138,25 +174,42 @@ class _Procedure:
         if self._timer.can_confirm_deaths:
             self._membership.note_deaths(generation.spec.member_ids[rank] for rank in generation.exited_at_failure)
         self._timer.doubt_from(failure.time + self._timeout)
+        self._ended = generation
         return failure.cause
 
-    def _open_next(self, election: Election, rules: Rules, cause: Cause, recipes: list[Recipe]) -> None:
-        membership, ids = self._membership, self.generation.spec.member_ids
+    def _open_next(self, cause: Cause | None, ids: list[int]) -> None:
+        """`ids` are those of the ranks that `cause` speaks of."""
+        membership = self._membership
         for _ in range(_MOST_ROUNDS):
-            place = election.hold(ids[rank] for rank in cause.ranks if cause.is_loss)
-            store = self._connect(place, rules.patience) if isinstance(place, Address) else place
+            place = self._find_seat([ids[rank] for rank in cause.ranks] if cause and cause.is_loss else [])
+            store = self._connect(place, self._patience) if isinstance(place, Address) else place
             ids = membership.members
             if store is None:
                 cause = Cause(Reason.LEADER_LOST, (0,))
                 continue
             try:
-                return self._open_on(store, recipes)
+                return self._open_on(store)
             except CollectiveError:
                 cause = self._end_generation(None)
             if cause.is_final:
                 break
             log.info("Generation %d did not open: %s", membership.generation, cause.message)
+        assert cause is not None
         raise cause.error()
+
+    def _find_seat(self, suspects: list[int]) -> Store | Address:
+        membership = self._membership
+        if membership.is_seated:
+            place = self._election.hold(suspects)
+            if membership.is_seated:
+                return place
+            log.warning("The process that was rank %d has no whole row of the mesh, and stands by.", self._runtime.rank)
+        self._is_in_place = False
+        patience = self._timeout + (self._runtime.settings.heartbeat_timeout or math.inf)
+        place = stand_by(membership, patience, self._template.launch_timeout)
+        # It has been asked for just now, however long ago it has last seen a failure.
+        self._timer.renew()
+        return place
 
     def _connect(self, address: Address, seconds: float) -> Store | None:
         task, deadline = Task("connect", lambda: connect_to_store(address)), Deadline(seconds)
@@ -166,17 +219,25 @@ class _Procedure:
                 return None
         return None if task.error is not None else task.result()
 
-    def _open_on(self, store: Store, recipes: list[Recipe]) -> None:
-        self._runtime.open(self._next_spec(store))
-        self._membership.confirm()
+    def _open_on(self, store: Store) -> None:
+        if self._ended is not None:
+            self._template, self._ended = self._template_after(self._ended), None
+        runtime, membership, template = self._runtime, self._membership, self._template
+        assert template.handover is not None
+        handover = Handover.within(membership, template.handover.network, template.handover.lacks_default_group)
+        rank, size = membership.members.index(membership.own_id), len(membership.members)
+        runtime.open(replace(template, rank=rank, size=size, store=store, handover=handover))
+        membership.confirm()
+        # Loggers and progress bars are set up on rank 0 alone.
+        note = runtime.restarts.note(self._is_in_place and self._was_first == (rank == 0))
         try:
-            reopen(self.generation, self._runtime.groups, recipes, self._membership)
+            runtime.restarts.merge(reopen(self.generation, runtime.groups, self._recipes, membership, note))
         except BaseException as error:
-            self._runtime.close(error)
+            runtime.close(error)
             raise
+        runtime.reception.open(membership, self._election.take_leader())
 
-    def _next_spec(self, store: Store) -> WorldSpec:
-        last, membership = self.generation, self._membership
+    def _template_after(self, last: Generation) -> WorldSpec:
         arguments, retired = dict(last.spec.init_arguments), list(last.process_groups.former)
         if last.spec.default_group == "borrowed":
             if (default := dist.group.WORLD) is not None:
@@ -186,14 +247,8 @@ class _Procedure:
         if last.process_groups.device is not None:
             # `nccl2` would guess it from the new rank.
             arguments["device_id"] = last.process_groups.device
-        return replace(
-            last.spec,
-            rank=membership.members.index(membership.own_id),
-            size=len(membership.members),
-            store=store,
-            init_arguments=arguments,
-            handover=last.hand_over(membership, lacks_default_group=last.spec.default_group != "none"),
-        )
+        handover = last.hand_over(self._membership, lacks_default_group=last.spec.default_group != "none")
+        return replace(last.spec, init_arguments=arguments, handover=handover)
 
     def _abort_torchs_groups(self) -> list[ProcessGroup]:
         """Also empties torch's tables. Returns the groups that were in them."""

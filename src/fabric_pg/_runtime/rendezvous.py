@@ -10,7 +10,9 @@ from fabric_pg._control.tracker import WORLD, PendingOp
 from fabric_pg._control.waiting import FailOnError, meet, require_equal, tracking
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
-from fabric_pg._elastic.membership import Member, Membership
+from fabric_pg._elastic.invitation import identity
+from fabric_pg._elastic.membership import Charter, Member, Membership
+from fabric_pg._errors import CollectiveError
 from fabric_pg._insight.insight import Insight
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
@@ -25,6 +27,10 @@ from fabric_pg._runtime.world import WorldSpec
 _ARRIVAL_SECONDS = 10.0
 
 
+class JobIsRunning(CollectiveError):
+    """A running job has posted its invitation in the store in which this process waits for a new one."""
+
+
 class Rendezvous:
     """One rank's part. Every rank calls `meet`, and in a job's first generation then `choose_network`."""
 
@@ -35,7 +41,7 @@ class Rendezvous:
         self._supervisor = supervisor
         self._has_met = False
         self._standby_port: socket.socket | None = None
-        self._token = ""
+        self._charter = Charter("", [], None)
         # Of the job's keys in its store.
         self.prefix = "alone"
         self.negotiation: Negotiation | None = None
@@ -47,7 +53,7 @@ class Rendezvous:
             return
         control, supervisor, self._has_met = self._control, self._supervisor, True
         is_first = spec.handover is None
-        if spec.handover is not None:
+        if spec.handover is not None and spec.handover.processes is not None:
             # The ranks know each other already, so their heartbeats can watch over the meeting itself.
             control.set_processes(spec.handover.processes)
             supervisor.start(spec)
@@ -75,7 +81,7 @@ class Rendezvous:
             with FailOnError(control, op):
                 control.locate_launcher(self.negotiation.probe_routes(spec.main_address))
 
-    def choose_network(self, needs_gloo: bool) -> Binding | Cause:
+    def choose_network(self, needs_gloo: bool, main_address: Address | None) -> Binding | Cause:
         """Unless it `needs_gloo`, a job continues without, and this returns why."""
         # It holds the store, which must close with the job.
         negotiation, self.negotiation = self.negotiation, None
@@ -86,15 +92,19 @@ class Rendezvous:
             host = (choice.endpoints[0].address if isinstance(choice, Binding) else "") or negotiation.own_route()
             self._standby_port = reserve(Address(host, 0))
             address = Address(host, self._standby_port.getsockname()[1])
-        values = negotiation.exchange([*address, secrets.token_hex(16)])
-        self.standby_addresses, self._token = {rank: Address(*row[:2]) for rank, row in values.items()}, values[0][2]
+        values = negotiation.exchange([*address, secrets.token_hex(16), identity(self._settings.shared_part())])
+        self.standby_addresses = {rank: Address(*row[:2]) for rank, row in values.items()}
+        identities = [values[rank][3] for rank in sorted(values)]
+        # A process that joins needs Gloo to get its state.
+        self._charter = Charter(values[0][2], identities, main_address if isinstance(choice, Binding) else None)
         return choice
 
     def membership(self) -> Membership:
         """The members of the first generation, from which the first recovery starts."""
         ids = self._control.processes.ids
         founders = {rank: Member(ids[rank], address) for rank, address in self.standby_addresses.items()}
-        return Membership(self._control.rank, founders, self._token)
+        seats: list[int | None] = list(range(len(founders) - (self._settings.spares if len(founders) > 1 else 0)))
+        return Membership(self._control.rank, founders, self._charter, seats)
 
     def close(self) -> None:
         self.negotiation = None
@@ -125,6 +135,9 @@ class _Absentees:
 
     def check(self) -> None:
         control, op, former = self._control, self._op, self._spec.former_processes
+        may_be_invited = control.rank > 0 and self._spec.address_for_rejoining is not None
+        if may_be_invited and control.request(ControlStore.has_invitation):
+            raise JobIsRunning
         if former is not None and (exited := former.exited(op.peers)):
             cause = Cause(Reason.EXITED_BETWEEN_RUNS, tuple(exited), {}, WORLD, "setup")
             control.fail_and_raise(cause.with_processes(former))

@@ -39,6 +39,8 @@ class _History:
         # The attempts at a run so far.
         self.count = 0
         self.latest: Runtime | None = None
+        # Whether the ranks come from a recovery. A spare that it has seated is past the start of its run.
+        self.has_just_met = False
         # Those that may be open, each with a number that is the same on all ranks.
         self.runtimes: dict[Runtime, int] = {}
         self.numbers = itertools.count()
@@ -67,12 +69,27 @@ def count_run() -> None:
 
 
 def recover_and_restart(
-    runtime: Runtime, min_ranks: int, timeout: float, kept_groups: Collection[str] | None = None, may_stop: bool = False
+    runtime: Runtime,
+    min_ranks: int,
+    timeout: float,
+    kept_groups: Collection[str] | None = None,
+    may_stop: bool = False,
+    is_in_place: bool = False,
 ) -> Recovery | None:
     """`recover`, for the program. The ranks then count their runs anew, wherever each has been."""
-    if (recovery := recover(runtime, min_ranks, timeout, kept_groups, may_stop)) is not None:
-        _history.count = 0
+    if (recovery := recover(runtime, min_ranks, timeout, kept_groups, may_stop, is_in_place)) is not None:
+        _history.count, _history.has_just_met = 0, True
     return recovery
+
+
+def restart_run(runtime: Runtime) -> None:
+    """A Trainer begins its run again after a recovery, which has brought the ranks together."""
+    _history.count, _history.has_just_met = 1, _history.latest is runtime
+
+
+def note_joined(is_before_run: bool) -> None:
+    """A spare has got a seat. The others have recovered, and may begin their run again or be inside it."""
+    _history.count, _history.has_just_met = int(is_before_run), not is_before_run
 
 
 def prepare_for_run(runtime: Runtime, size: int) -> list[Store | None]:
@@ -84,7 +101,13 @@ def prepare_for_run(runtime: Runtime, size: int) -> list[Store | None]:
     last = _history.latest
     # Every launched function starts with new groups.
     finished = {other for other in (last, runtime) if other is not None and _has_launch_raised(other)}
-    is_last_open = _meet_after_last_run(runtime)
+    has_met, _history.has_just_met = _history.has_just_met and last is runtime and _is_healthy(runtime), False
+    if last is not None and not has_met:
+        last.leave_run()
+    is_last_open = not has_met and _meet_after_last_run(runtime)
+    if last is not None and not has_met:
+        # Once more, since it may have recovered just now.
+        last.leave_run()
     _history.latest = runtime
     if last in finished:
         last.close()
@@ -124,6 +147,8 @@ def note_launch_raised(runtime: Runtime) -> None:
 
 def finish_run(runtime: Runtime) -> None:
     """For a run that ends without a failure."""
+    _history.has_just_met = False
+    runtime.leave_run()
     if _is_healthy(runtime):
         with logging_errors("note the end of a run"):
             runtime.current.run_end.finish()

@@ -17,6 +17,7 @@ from fabric_pg._control.stop_agreement import StopAgreement
 from fabric_pg._control.tracker import WORLD
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._elastic.membership import Membership
+from fabric_pg._elastic.reception import Reception
 from fabric_pg._errors import GroupClosedError
 from fabric_pg._foreign.direct import DirectCalls
 from fabric_pg._foreign.origins import Origins
@@ -25,15 +26,20 @@ from fabric_pg._network.ports import Address, PortHolder
 from fabric_pg._ops import in_place
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import is_failure
+from fabric_pg._process.logs import log
 from fabric_pg._process.stacks import calling_line
 from fabric_pg._process.threads import Task
 from fabric_pg._runtime.generation import Generation, OpeningStage
 from fabric_pg._runtime.group_table import GroupTable
+from fabric_pg._runtime.rendezvous import JobIsRunning
 from fabric_pg._runtime.rescue import Rescue
+from fabric_pg._runtime.restarts import Restarts
 from fabric_pg._runtime.settings import Settings
 from fabric_pg._runtime.states import TRANSITIONS, State
 from fabric_pg._runtime.world import WorldSpec, on_default_group, on_one_device
+from fabric_pg._state.commits import Commits
 from fabric_pg._transports.protocol import Moment
+from fabric_pg._transports.shm.transport import ShmTransport
 
 T = TypeVar("T")
 
@@ -53,8 +59,18 @@ class Runtime:
         self.groups = GroupTable(settings.declared_names, self.why_not_open)
         # The current one, or the last.
         self.generation: Generation | None = None
-        # From a job's first recovery on.
+        # From a job's first recovery on, or from its launch if it has spares.
         self.membership: Membership | None = None
+        self.reception = Reception()
+        self.restarts = Restarts()
+        # The program's own. A Trainer has others.
+        self.commits = Commits()
+        # Whether this process has begun as a spare, and has its rank from a recovery. Until the end of that run.
+        self.has_joined_late = False
+        self.launcher_that_ends_all: str | None = None
+        self._warnings: set[str] = set()
+        # Of a strategy that makes a mesh of its own, with -1 for the data-parallel axis.
+        self._strategy_mesh: dict[str, int] = {}
         # The group on which the collective's own operations run.
         self.own_group = WORLD
         # Whether it is in the `plugins` of a Fabric or Trainer, and their device if they have only one.
@@ -96,7 +112,7 @@ class Runtime:
     def open(self, spec: WorldSpec, until: OpeningStage = OpeningStage.GROUPS) -> None:
         """The one way to open a job. Every rank calls it. A later call resumes where `until` has stopped this one."""
         with self.opening_lock:
-            is_first = self._state is State.NEW
+            is_first = self._state is State.NEW and self.membership is None
             if not self.is_open:
                 self._start_generation(spec)
             elif until is OpeningStage.GROUPS:
@@ -104,8 +120,10 @@ class Runtime:
             try:
                 if self._state is State.OPENING:
                     self.current.advance(until)
+                    if until is OpeningStage.GROUPS and self.membership is None:
+                        self.current.invite(self.reception)
             except BaseException as error:
-                self.close(error)
+                self.close(None if isinstance(error, JobIsRunning) else error)
                 if is_first and self.groups.is_new:
                     self._enter(State.NEW)
                     self.generation = None
@@ -116,8 +134,18 @@ class Runtime:
 
     def open_on(self, device: torch.device, is_alone: bool) -> None:
         """For a collective in `plugins`: on torch's default group, or alone without one."""
+        self.require_no_spares()
         describe = on_one_device if is_alone else on_default_group
         self.open(describe(self.settings.backend, self.settings.timeout, device))
+
+    def require_no_spares(self) -> None:
+        """For a job on a default group that we have not made."""
+        if self.settings.spares and self.membership is None:
+            raise ValueError(
+                f"`spares` is {self.settings.spares}, but the world is already settled: the run has one device, or "
+                "torch's default group was made before it. Let the first run of the processes make that group, on "
+                f"{self.settings.spares + 2} or more of them."
+            )
 
     def open_on_demand(self) -> None:
         """At the first use of a collective that has no peers to wait for, or that borrows the default group."""
@@ -137,6 +165,11 @@ class Runtime:
         address = self._standby_address() if was_open and self.is_attached and self.can_recover else None
         self._enter(State.CLOSED)
         try:
+            if self.failure is None and error is None:
+                self.commits.settle()
+                self.commits = Commits()
+            if self.recovery_timeout is None or (self.failure is None and error is None):
+                self._close_reception(error)
             if address is not None:
                 self._standby_port.hold(address)
             self.generation.close(error, is_done, is_exiting)
@@ -170,17 +203,25 @@ class Runtime:
                 self.close(is_done=is_done)
 
     @contextlib.contextmanager
-    def recovering(self, timeout: float, kept_groups: Collection[str] | None) -> Iterator[Membership]:
-        """The frame of `recovery.recover`, inside which it calls `end_generation` and `open`."""
+    def recovering(
+        self, timeout: float, kept_groups: Collection[str] | None, joined: Membership | None = None
+    ) -> Iterator[Membership]:
+        """The frame of a recovery, which calls `end_generation` and `open`. A launch may bring its own membership."""
         if self.generation is not None:
             self.generation.control.require_own_process()
-        if not self.can_recover:
+        if joined is None and not self.can_recover:
             raise self.why_not_open()
         with self.opening_lock, self.expecting_recovery(timeout):
-            self.membership, own_group = self.membership or self.current.rendezvous.membership(), self.own_group
+            self.membership = joined or self.membership or self.current.rendezvous.membership()
+            own_group = self.own_group
+            self.has_joined_late |= not self.membership.is_seated
+            self.reception.pause()
+            self.reception = self.reception if joined is None else Reception()
             try:
                 yield self.membership
             finally:
+                if not self.is_open:
+                    self.reception.close("it could not recover.")
                 # Even after a failure: calls that were meant for some of the ranks must never go to all.
                 self.own_group = own_group if kept_groups is None or own_group in kept_groups else WORLD
                 self._enter_if_still(State.RECOVERING, State.CLOSED)
@@ -199,13 +240,14 @@ class Runtime:
             # The generation is the parent's, and stays open there.
             self._enter(State.CLOSED)
         if spec.handover is None:
+            self.reception, self.commits = Reception(), Commits()
             self.is_stop_requested &= last is None
             if self.membership and last and last.has_recovered_default_group and spec.default_group == "borrowed":
                 spec = replace(spec, handover=last.hand_over(self.membership, lacks_default_group=False))
             else:
                 self.membership = None
         if self.membership is not None:
-            settings = settings.renumbered(self.membership.ranks_of)
+            settings = settings.renumbered(self.membership.ranks_in, len(self.membership.seats))
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
         generation = Generation(spec, settings, self.groups, self._origins, self.request_stop, on_exit)
@@ -213,6 +255,10 @@ class Runtime:
         with self._state_lock:
             self.generation, self.own_group = generation, WORLD
             self._enter(State.OPENING)
+
+    def _close_reception(self, error: BaseException | None) -> None:
+        failure = self.failure.message if self.failure is not None else error and f"rank 0 raised {error!r:.500}"
+        self.reception.close(failure or None)
 
     def _standby_address(self) -> Address:
         if self.membership is None:
@@ -267,7 +313,17 @@ class Runtime:
 
     @property
     def has_recovered(self) -> bool:
-        return self.generation is not None and self.generation.number > 0
+        """Or has spares. Either way its ranks are not those of the launcher."""
+        return self.generation is not None and self.generation.spec.handover is not None
+
+    @property
+    def full_size(self) -> int:
+        """The world's size while no rank is missing."""
+        return 1 if self.generation is None else self.generation.spec.full_size
+
+    def elastic_mesh(self, full_size: int) -> dict[str, int]:
+        """The mesh whose rows a recovery keeps whole."""
+        return self._strategy_mesh or self.settings.elastic_mesh(full_size)
 
     @property
     def has_failed_anywhere(self) -> bool:
@@ -364,6 +420,15 @@ class Runtime:
     def can_wait_for_all(self) -> bool:
         return self.is_open_or_failed and self.current.has_gloo
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether the world's CPU calls go through shared memory."""
+        return self.groups.get(WORLD).transport_name == ShmTransport.name
+
+    @property
+    def can_commit(self) -> bool:
+        return self.size == 1 or self.current.has_gloo
+
     def wait_for_all(self, op: str) -> None:
         """A barrier of the world that is meant to be long, and so neither warns nor times out."""
         self.groups.get(WORLD).run(lambda: in_place.named_barrier(op, is_quiet=True), _FOREVER)
@@ -392,6 +457,29 @@ class Runtime:
     def set_up_by(self, set_up: Callable[[], object]) -> None:
         """The collective's `setup`, which a subclass may override. It is dropped once the groups are open."""
         self._set_up = set_up
+
+    def keep_rows_of(self, mesh: dict[str, int]) -> None:
+        self._strategy_mesh = mesh
+
+    def note_launcher_ends_all(self, launcher: str) -> None:
+        self.launcher_that_ends_all = launcher
+
+    def warn_once(self, text: str | None) -> None:
+        """For what all ranks find alike."""
+        if text is not None and text not in self._warnings and self.rank == 0:
+            log.warning("%s", text)
+        self._warnings.add(text or "")
+
+    def leave_run(self) -> None:
+        """Spares and commits belong to one run, unless that is itself part of something that may be retried."""
+        if self.recovery_timeout is None and not self.is_in_forked_child:
+            self.has_joined_late = False
+            if self.failure is None:
+                self.commits.settle()
+                self.commits = Commits()
+            self.reception.dismiss(None if self.failure is None else self.failure.message)
+            if not self.is_open:
+                self.reception.close(None)
 
     def use_group(self, name: str) -> None:
         self.own_group = name

@@ -4,9 +4,17 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
-from fabric_pg._arguments import as_backend, as_name, as_optional_seconds, as_ranks, as_seconds, require_in_world
+from fabric_pg._arguments import (
+    as_backend,
+    as_count,
+    as_name,
+    as_optional_seconds,
+    as_ranks,
+    as_seconds,
+    require_in_world,
+)
 from fabric_pg._c10d.backends import require_backend
 from fabric_pg._comm.cuda import CheckMode
 from fabric_pg._control.tracker import WORLD
@@ -39,6 +47,9 @@ class Settings:
     on_abort: tuple[Step, ...]
     on_divergence: OnDivergence
     report_dir: str | None
+    max_restarts: int
+    commit_every: int | Literal["auto"]
+    spares: int
     network: NetworkOptions
 
     @classmethod
@@ -58,6 +69,9 @@ class Settings:
         on_abort: Any = (),
         on_divergence: Any = "warn",
         report_dir: Any = None,
+        max_restarts: Any = 0,
+        commit_every: Any = "auto",
+        spares: Any = 0,
         **network: Any,
     ) -> "Settings":
         if not isinstance(check, bool) and check != "auto":
@@ -78,6 +92,9 @@ class Settings:
             on_abort=_as_steps(on_abort),
             on_divergence=cast(OnDivergence, on_divergence),
             report_dir=None if report_dir is None else _as_folder(report_dir),
+            max_restarts=as_count("max_restarts", max_restarts, 0),
+            commit_every=_as_interval(commit_every),
+            spares=as_count("spares", spares, 0),
             network=NetworkOptions.parse(**network),
         )
         for name in (*settings.mesh, *settings.groups):
@@ -108,9 +125,28 @@ class Settings:
         self.declared_groups(rank, world_size)
         require_backend(backend)
 
-    def renumbered(self, ranks_of: Callable[[Iterable[int]], tuple[int, ...]]) -> "Settings":
+    def working_size(self, launched: int) -> int:
+        """The world's size. Raises if `spares` leaves too few ranks."""
+        size = launched - self.spares
+        if size < 2:
+            raise ValueError(
+                f"`spares` is {self.spares}, which leaves {max(size, 0)} of the {launched} launched processes to work. "
+                f"A spare takes its state from another rank, so launch {self.spares + 2} or more, or have fewer."
+            )
+        try:
+            self.declared_groups(0, size)
+        except ValueError as misfit:
+            raise ValueError(f"{misfit} Of the {launched} launched processes, `spares` takes {self.spares}.") from None
+        return size
+
+    def elastic_mesh(self, full_size: int) -> dict[str, int]:
+        """`mesh` with -1 for the axis that shrinks in a recovery, which is `data_parallel` if that is given."""
+        return self.mesh if self.data_parallel is None else solve(self.mesh, full_size) | {self.data_parallel: -1}
+
+    def renumbered(self, ranks_in: Callable[[Iterable[int]], tuple[int, ...]], full_size: int) -> "Settings":
         """For a generation after the first."""
-        return replace(self, groups={name: ranks_of(ids) for name, ids in self.groups.items()})
+        groups = {name: ranks_in(seats) for name, seats in self.groups.items()}
+        return replace(self, groups=groups, mesh=self.elastic_mesh(full_size))
 
     def plain(self) -> dict[str, Any]:
         """The arguments of `parse`, without the steps, which are code."""
@@ -121,13 +157,24 @@ class Settings:
         """The settings on which all ranks must agree, as text."""
         groups = {name: list(ranks) for name, ranks in sorted(self.groups.items())}
         axis = "" if self.data_parallel is None else f", data_parallel={self.data_parallel!r}"
-        return fingerprint(f"groups={groups}, mesh={self.mesh}{axis}, check={self.check!r}", _LONGEST_SHARED_PART)
+        text = f"groups={groups}, mesh={self.mesh}{axis}, check={self.check!r}"
+        if self.max_restarts or self.spares:
+            text += f", max_restarts={self.max_restarts}, commit_every={self.commit_every!r}, spares={self.spares}"
+        return fingerprint(text, _LONGEST_SHARED_PART)
 
 
 def _as_groups(value: Any) -> dict[str, tuple[int, ...]]:
     if not isinstance(value, Mapping):
         raise TypeError(f"`groups` must map names to ranks, such as {{'eval': [0, 1]}}, not {value!r:.200}.")
     return {as_name("groups key", name): as_ranks(f"groups[{name!r}]", value[name]) for name in value}
+
+
+def _as_interval(value: Any) -> int | Literal["auto"]:
+    if not isinstance(value, str):
+        return as_count("commit_every", value, 1)
+    if value != "auto":
+        raise ValueError(f"`commit_every` must be 'auto' or a number of optimizer steps, not {value!r:.200}.")
+    return "auto"
 
 
 def _as_folder(value: Any) -> str:

@@ -16,7 +16,9 @@ from fabric_pg._c10d.stores import default_store, tcp_client_of
 from fabric_pg._control.attempts import join_attempt
 from fabric_pg._control.plane import SLICE
 from fabric_pg._diagnosis.cause import Cause
+from fabric_pg._elastic.membership import Membership
 from fabric_pg._network.offers import Binding
+from fabric_pg._network.ports import Address
 from fabric_pg._process.processes import ProcessTable
 from fabric_pg._process.threads import Task
 
@@ -34,12 +36,21 @@ class Handover(NamedTuple):
     """What a generation after the first need not find out again."""
 
     generation: int
-    # What each rank was in the first.
     member_ids: list[int]
-    processes: ProcessTable
+    # What each rank is in the job at its full size, and that size.
+    seats: list[int]
+    full_size: int
+    # None on a spare.
+    processes: ProcessTable | None
     network: Binding | Cause
     # False when a recovered job is opened once more, after an orderly end.
     lacks_default_group: bool
+
+    @classmethod
+    def within(cls, membership: Membership, network: Binding | Cause, lacks_default_group: bool) -> "Handover":
+        members, seats = membership.members, (membership.taken_seats, len(membership.seats))
+        processes = membership.processes.renumbered(members) if membership.is_seated else None
+        return cls(membership.generation, members, *seats, processes, network, lacks_default_group)
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,8 @@ class WorldSpec:
     former_processes: ProcessTable | None = None
     # Whether `store` is known to hold no keys of workers that torchrun has ended.
     is_of_this_attempt: bool = False
+    # Where a process that is started again in place of one of these would look for the job.
+    address_for_rejoining: Address | None = None
 
     @property
     def launch_timeout(self) -> float:
@@ -72,14 +85,23 @@ class WorldSpec:
 
     @property
     def member_ids(self) -> list[int]:
-        """The id of each rank, which is its rank in the first generation."""
+        """The id of each rank."""
         return list(range(self.size)) if self.handover is None else self.handover.member_ids
+
+    @property
+    def seats(self) -> list[int]:
+        """The rank that each would have in the job at its full size."""
+        return list(range(self.size)) if self.handover is None else self.handover.seats
+
+    @property
+    def full_size(self) -> int:
+        return self.size if self.handover is None else self.handover.full_size
 
     @property
     def store_host(self) -> int | None:
         """The rank whose end would be the store's end."""
         is_ours = self.store is not None and tcp_client_of(self.store) is not None and not _is_the_agents(self.store)
-        return 0 if is_ours or self.handover is not None else None
+        return 0 if is_ours or (self.handover is not None and self.handover.generation > 0) else None
 
     @property
     def main_address(self) -> str | None:
@@ -95,7 +117,7 @@ class WorldSpec:
         join = functools.partial(join_attempt, store, self.rank, self.size, self.launch_timeout, warn_after)
         return replace(self, store=connect_on_thread(join), is_of_this_attempt=True)
 
-    def owning_default_group(self, store: Store, backend: str | None = None, **arguments: Any) -> "WorldSpec":
+    def owning_default_group(self, store: Store | None, backend: str | None = None, **arguments: Any) -> "WorldSpec":
         return replace(self, store=store, default_group="owned", init_arguments={"backend": backend, **arguments})
 
 
@@ -135,7 +157,9 @@ def after_rendezvous(store: Store, rank: int, size: int, timeout: float, device:
     return replace(spec, all_have_connected=count == 1 and tcp_client_of(store) is not None)
 
 
-def ahead_of_default_group(store: Store, rank: int, size: int, timeout: float, device: torch.device) -> WorldSpec:
+def ahead_of_default_group(
+    store: Store | None, rank: int, size: int, timeout: float, device: torch.device
+) -> WorldSpec:
     """While Lightning makes its default group, before any backend connects."""
     return WorldSpec(rank, size, store, timeout, "gloo", "borrowed", {}, True, device.type)
 

@@ -1,0 +1,73 @@
+"""Keeps a Trainer's loggers, progress bar and checkpoint files those of one run, whichever process is rank 0."""
+
+import contextlib
+import csv
+import warnings
+from typing import Any
+
+from fabric_pg._lightning.hook import internal
+
+
+def versions_of(trainer: Any) -> list[int | str | None]:
+    """On rank 0, once its loggers have made their folders. Each other rank would count on from there."""
+    versions = (vars(logger).get("_version") for logger in trainer.loggers)
+    return [version if isinstance(version, int | str) else None for version in versions]
+
+
+def adopt_versions(trainer: Any, versions: list[int | str | None]) -> None:
+    for logger, version in zip(trainer.loggers, versions, strict=False):
+        if version is not None:
+            logger._version = version
+
+
+def flush_loggers(trainer: Any) -> None:
+    """A `CSVLogger` keeps its rows in the memory of rank 0."""
+    for logger in _csv_loggers(trainer):
+        logger.save()
+
+
+def take_over(trainer: Any) -> None:
+    """On a process that has become rank 0."""
+    if (bar := trainer.progress_bar_callback) is not None:
+        with contextlib.suppress(NotImplementedError):
+            bar.enable()
+    for logger in _csv_loggers(trainer):
+        files, path = logger._fs, f"{logger.log_dir}/metrics.csv"
+        logger._experiment = None
+        if files.isfile(path):
+            # A new writer deletes the file of its folder.
+            files.mv(path, aside := f"{path}.kept")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Experiment logs directory")
+                writer = logger.experiment
+            files.mv(aside, path)
+            with files.open(path, "r", newline="") as file:
+                writer.metrics_keys.extend(next(csv.reader(file), []))
+
+
+def close_progress_bars(trainer: Any, with_training: bool) -> None:
+    """Those of tqdm, which makes a new one whenever a loop starts."""
+    bars = vars(trainer.progress_bar_callback) if trainer.progress_bar_callback is not None else {}
+    for name in ("_val_progress_bar", "_train_progress_bar")[: 1 + with_training]:
+        if bars.get(name) is not None:
+            bars[name].close()
+
+
+def checkpoint_files(trainer: Any) -> list[tuple[float, str]]:
+    """Those that this fit has written and that still exist, each with its time."""
+    paths = {
+        str(path)
+        for saver in trainer.checkpoint_callbacks
+        for path in (
+            *getattr(saver, "best_k_models", ()),
+            *(getattr(saver, name, "") for name in ("best_model_path", "last_model_path")),
+        )
+        if path
+    }
+    systems = {path: internal(trainer, "utilities.cloud_io.get_filesystem", in_fabric=True)(path) for path in paths}
+    return [(files.modified(path).timestamp(), path) for path, files in systems.items() if files.exists(path)]
+
+
+def _csv_loggers(trainer: Any) -> list[Any]:
+    kind = internal(trainer, "loggers.CSVLogger", in_fabric=True)
+    return [logger for logger in trainer.loggers if isinstance(logger, kind)]

@@ -1,0 +1,263 @@
+"""`max_restarts`: an unchanged LightningModule under faults, beside the same program without the plugin."""
+
+import csv
+import functools
+import time
+
+import lightning as L
+import pytest
+import torch
+from elastic import (
+    DISMISSED,
+    KILLED,
+    Diary,
+    Faults,
+    Injected,
+    Regression,
+    assert_same,
+    finishers,
+    launch,
+    samples,
+    with_trainer,
+)
+from harness import needs_fsdp
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import MeanSquaredError
+
+from fabric_pg import MismatchError, PeerFailedError
+
+
+class Counting(L.Callback):
+    """`calls` is not part of its state."""
+
+    def __init__(self):
+        self.batches, self.calls = 0, []
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
+
+
+for hook in ("setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_fit_end"):
+    setattr(Counting, hook, lambda self, *_, hook=hook, **__: self.calls.append(hook))
+Counting.on_exception = lambda self, *_: self.calls.append("on_exception")
+
+
+def summary(trainer):
+    counting = next(one for one in trainer.callbacks if isinstance(one, Counting))
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    progress = (trainer.global_step, trainer.current_epoch, trainer.estimated_stepping_batches, counting.batches)
+    return {"progress": progress, "metrics": metrics, "calls": counting.calls, "status": trainer.state.status}
+
+
+def counted(**options):
+    return lambda: {"callbacks": [Counting()], **options}
+
+
+class Measuring(Regression):
+    def __init__(self, *arguments, **net):
+        super().__init__(*arguments, **net)
+        self.metric = MeanSquaredError()
+
+    def training_step(self, batch):
+        self.metric(batch[0][:, :1], batch[1])
+        self.log("metric", self.metric, on_step=False, on_epoch=True)
+        return super().training_step(batch)
+
+
+@pytest.mark.sample("spare")
+@pytest.mark.parametrize(
+    ("spares", "faults"),
+    [
+        (1, [(20, [0], "kill")]),
+        (0, [(0, [1], "raise"), (8, [2], "raise"), ("validation 1", [0], "raise")]),
+        (2, [(7, [1], "kill"), ("validation 2", [2], "kill")]),
+    ],
+    ids=["spare", "exceptions", "two spares"],
+)
+def test_a_fit_ends_as_if_nothing_had_happened(spares, faults):
+    model = functools.partial(Measuring, dropout=0.3, norm=True)
+    stock = with_trainer(3, model, options=counted(), extra=summary)[0]
+    expected = with_trainer(3, model, plugin={}, options=counted(), extra=summary)[0]
+    torch.testing.assert_close(expected.weights, stock.weights, rtol=0, atol=1e-2)
+    assert [expected.extra[name] for name in ("progress", "calls")] == [stock.extra["progress"], stock.extra["calls"]]
+    struck = functools.partial(model, Faults(*faults))
+    results = with_trainer(3 + spares, struck, plugin={"spares": spares}, options=counted(), extra=summary)
+    assert_same(results, expected, 3, is_exact=True)
+    for outcome in finishers(results):
+        assert outcome.extra | {"calls": None} == expected.extra | {"calls": None}
+        assert "on_exception" not in outcome.extra["calls"]
+        assert spares or outcome.extra["calls"] == expected.extra["calls"]
+
+
+@pytest.mark.sample("1-1")
+@pytest.mark.parametrize(("victim", "accumulation"), [(1, 1), (0, 4)])
+def test_with_fewer_ranks_it_is_the_same_run_to_rounding(victim, accumulation):
+    options = counted(accumulate_grad_batches=accumulation, max_epochs=4)
+    expected = with_trainer(4, options=options, extra=summary)[0]
+    model = functools.partial(Regression, Faults((3, [victim], "kill")))
+    results = with_trainer(4, model, plugin={}, options=options, extra=summary)
+    assert_same(results, expected, 3, is_exact=False)
+    assert finishers(results)[0].extra["progress"] == expected.extra["progress"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spares", "bar"), [(0, TQDMProgressBar), (1, RichProgressBar), (1, TQDMProgressBar)])
+def test_a_new_rank_0_goes_on_with_the_same_log_and_checkpoints(spares, bar, tmp_path, capfd):
+    def options():
+        callbacks = [ModelCheckpoint(monitor="error", save_top_k=-1), EarlyStopping("error", patience=9), bar()]
+        shown = {"enable_checkpointing": True, "enable_progress_bar": True, "log_every_n_steps": 1}
+        return {"logger": CSVLogger(tmp_path), "callbacks": callbacks, **shown}
+
+    model = functools.partial(Regression, Faults((12, [0], "kill")))
+    with_trainer(3 + spares, model, plugin={"spares": spares}, options=options)
+    (version,) = (tmp_path / "lightning_logs").iterdir()
+    names = sorted(path.name for path in (version / "checkpoints").iterdir())
+    assert names == ["epoch=0-step=8.ckpt", "epoch=1-step=16.ckpt", "epoch=2-step=24.ckpt"]
+    rows = list(csv.DictReader((version / "metrics.csv").read_text().splitlines()))
+    assert [row["step"] for row in rows if row["loss"]] == ["7", "15", "23"]
+    assert "Epoch 2" in "".join(capfd.readouterr())
+
+
+class Sharded(Regression):
+    def configure_model(self):
+        if getattr(self, "is_sharded", False):
+            return
+        self.is_sharded, mesh = True, self.device_mesh
+        if mesh["tensor_parallel"].size() > 1:
+            parallelize_module(self.net, mesh["tensor_parallel"], {"0": ColwiseParallel(), "4": RowwiseParallel()})
+        fully_shard(self.net, mesh=mesh["data_parallel"])
+
+
+@needs_fsdp
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "width", "left"), [(2, 2, 2), (4, 1, 3)])
+def test_a_model_parallel_fit_is_sharded_again_over_a_new_mesh(rows, width, left):
+    def options():
+        return {"strategy": ModelParallelStrategy(rows, width), "max_epochs": 2}
+
+    expected = with_trainer(4, Sharded, plugin={}, options=options)[0]
+    faults = [(3, [3], "raise"), (8, [1], "kill")]
+    results = with_trainer(5, functools.partial(Sharded, Faults(*faults)), plugin={"spares": 1}, options=options)
+    assert_same(results, expected, 4, is_exact=True)
+    results = with_trainer(4, functools.partial(Sharded, Faults(*faults)), plugin={}, options=options)
+    assert_same(results, expected, left, is_exact=False)
+    assert results[:2] == [DISMISSED, KILLED] or left == 3
+
+
+class WithZero(Regression):
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.01)
+
+
+@pytest.mark.slow
+def test_without_a_whole_commit_it_goes_on_from_its_newest_checkpoint(tmp_path, capfd):
+    def options():
+        return {
+            "enable_checkpointing": True,
+            "callbacks": [ModelCheckpoint(tmp_path / str(time.time() // 1e6), every_n_train_steps=4)],
+        }
+
+    expected = with_trainer(4, WithZero)[0]
+    results = with_trainer(4, functools.partial(WithZero, Faults((10, [1, 2], "kill"))), plugin={}, options=options)
+    assert_same(results, expected, 2, is_exact=False)
+
+
+@pytest.mark.slow
+def test_without_a_checkpoint_either_it_raises_the_first_error():
+    model = functools.partial(WithZero, Faults((10, [1, 2], "kill")))
+    endings = with_trainer(4, model, plugin={}, run=launch)
+    assert [type(endings[rank].error) for rank in (0, 3)] == [PeerFailedError] * 2
+
+
+@pytest.mark.slow
+def test_it_gives_up_with_the_first_error_and_the_spare_says_why():
+    faults = Faults((2, [0], "raise"), (4, [1], "raise"), (6, [1], "raise"))
+    model = functools.partial(Regression, faults)
+    first, second, spare = with_trainer(3, model, plugin={"max_restarts": 2, "spares": 1}, run=launch)
+    assert (type(first.error), str(first.error)) == (Injected, "in step 2")
+    assert (type(second.error), second.error.ranks) == (PeerFailedError, (0,))
+    assert type(spare.error) is PeerFailedError
+    assert "stood by as a spare" in str(spare.error)
+
+
+@pytest.mark.slow
+def test_a_mismatch_is_not_retried(tmp_path):
+    class Mismatched(Regression):
+        def on_train_batch_end(self, *_):
+            self.trainer.collective.all_reduce(torch.ones(1 + self.global_rank))
+
+    diary = Diary(tmp_path / "diary")
+    endings = with_trainer(2, functools.partial(Mismatched, diary=diary), plugin={}, run=launch)
+    assert [type(ending.error) for ending in endings] == [MismatchError] * 2
+    assert len(diary.read()) == 2
+
+
+class Waiting(Regression):
+    def on_train_batch_start(self, *_):
+        if self.trainer.world_size < 3:
+            time.sleep(0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_fit_grows_back_when_the_killed_process_is_started_again(victim):
+    options = counted(max_epochs=6)
+    expected = with_trainer(3, options=options)[0]
+    model = functools.partial(Waiting, Faults((2, [victim], "kill")))
+    results = with_trainer(3, model, plugin={"max_restarts": 1}, options=options, replaces=1)
+    assert_same(results, expected, 3, is_exact=False)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rank):
+        self.rank, self.at = rank, 0
+
+    def __iter__(self):
+        while self.at < 10:
+            self.at += 1
+            yield samples()[self.rank * 10 + self.at]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class Streaming(Regression):
+    def train_dataloader(self):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        return StatefulDataLoader(Stream(self.global_rank), batch_size=2)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+class TwoLoaders(Regression):
+    def train_dataloader(self):
+        return [DataLoader(samples(count), batch_size=2, shuffle=True, num_workers=count // 20) for count in (24, 8)]
+
+    def training_step(self, batch):
+        return super().training_step([torch.cat(pair) for pair in zip(*batch, strict=True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Streaming, TwoLoaders])
+def test_streams_and_combined_loaders_go_on_where_they_were(kind):
+    expected = with_trainer(2, functools.partial(kind, dropout=0.3))[0]
+    model = functools.partial(kind, Faults((4, [0], "raise"), (8, [1], "kill"), (10, [0], "raise")), dropout=0.3)
+    assert_same(with_trainer(3, model, plugin={"spares": 1}), expected, 2, is_exact=True)
