@@ -50,7 +50,10 @@ def placed(size, faults, **arguments):
 
 def test_a_spare_takes_the_lost_ranks_place_in_the_mesh_and_in_listed_groups():
     results = placed(6, Faults((1, [0], "kill")), spares=2, mesh={"dp": 2, "tp": 2}, groups={"listed": [3, 0]})
-    assert {str(one) for one in results[4:]} == {DISMISSED, str((0, 4, 4, {"dp": (0, 2), "tp": (0, 1), "listed": (3, 0)}))}
+    assert {str(one) for one in results[4:]} == {
+        DISMISSED,
+        str((0, 4, 4, {"dp": (0, 2), "tp": (0, 1), "listed": (3, 0)})),
+    }
     assert [results[0], *(one[0] for one in results[1:4])] == [KILLED, 1, 2, 3]
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import threading
 import time
 
 import lightning as L
@@ -10,27 +11,29 @@ import torch
 from elastic import (
     DISMISSED,
     KILLED,
-    Diary,
     Faults,
     Injected,
     Regression,
     assert_same,
     finishers,
     launch,
+    results_of,
     samples,
     with_trainer,
 )
-from harness import needs_fsdp
+from harness import in_processes, needs_fsdp
+from insight import warnings_logged
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from models import new_trainer
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import MeanSquaredError
 
-from fabric_pg import MismatchError, PeerFailedError
+from fabric_pg import MismatchError, PeerFailedError, TorchCollective, restartable
 
 
 class Counting(L.Callback):
@@ -162,11 +165,11 @@ class WithZero(Regression):
 
 
 @pytest.mark.slow
-def test_without_a_whole_commit_it_goes_on_from_its_newest_checkpoint(tmp_path, capfd):
+def test_without_a_whole_commit_it_goes_on_from_its_newest_checkpoint(tmp_path):
     def options():
         return {
             "enable_checkpointing": True,
-            "callbacks": [ModelCheckpoint(tmp_path / str(time.time() // 1e6), every_n_train_steps=4)],
+            "callbacks": [ModelCheckpoint(tmp_path, every_n_train_steps=4)],
         }
 
     expected = with_trainer(4, WithZero)[0]
@@ -190,18 +193,6 @@ def test_it_gives_up_with_the_first_error_and_the_spare_says_why():
     assert (type(second.error), second.error.ranks) == (PeerFailedError, (0,))
     assert type(spare.error) is PeerFailedError
     assert "stood by as a spare" in str(spare.error)
-
-
-@pytest.mark.slow
-def test_a_mismatch_is_not_retried(tmp_path):
-    class Mismatched(Regression):
-        def on_train_batch_end(self, *_):
-            self.trainer.collective.all_reduce(torch.ones(1 + self.global_rank))
-
-    diary = Diary(tmp_path / "diary")
-    endings = with_trainer(2, functools.partial(Mismatched, diary=diary), plugin={}, run=launch)
-    assert [type(ending.error) for ending in endings] == [MismatchError] * 2
-    assert len(diary.read()) == 2
 
 
 class Waiting(Regression):
@@ -261,3 +252,104 @@ def test_streams_and_combined_loaders_go_on_where_they_were(kind):
     expected = with_trainer(2, functools.partial(kind, dropout=0.3))[0]
     model = functools.partial(kind, Faults((4, [0], "raise"), (8, [1], "kill"), (10, [0], "raise")), dropout=0.3)
     assert_same(with_trainer(3, model, plugin={"spares": 1}), expected, 2, is_exact=True)
+
+
+class DividesItsBatch(Regression):
+    def train_dataloader(self):
+        return DataLoader(samples(48), batch_size=12 // self.trainer.world_size, shuffle=True)
+
+
+@pytest.mark.slow
+def test_a_program_that_divides_its_global_batch_itself_keeps_it():
+    expected = with_trainer(3, DividesItsBatch)[0]
+    results = with_trainer(3, functools.partial(DividesItsBatch, Faults((5, [1], "kill"))), plugin={})
+    assert_same(results, expected, 2, is_exact=False)
+
+
+class Unusual(Regression):
+    """Saves a rounded part of itself, reads and trims its checkpoints, and holds its parameters in a list."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.listed, self.scale, self.strict_loading = list(self.parameters()), 1.0, False
+
+    def configure_model(self):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.listed, lr=0.01)
+
+    def training_step(self, batch):
+        self.scale *= 0.9
+        return super().training_step(batch) * self.scale
+
+    def state_dict(self):
+        return {name: value.half() for name, value in super().state_dict().items() if "bias" in name}
+
+    def on_save_checkpoint(self, checkpoint):
+        sizes = [value.numpy().size for value in checkpoint["state_dict"].values()]
+        checkpoint["own"] = (self.scale, sizes, checkpoint["optimizer_states"][0]["param_groups"][0]["lr"])
+        del checkpoint["loops"], checkpoint["callbacks"]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.scale = checkpoint["own"][0]
+
+
+@pytest.mark.slow
+def test_a_module_with_checkpoints_of_its_own_kind_is_restored_whole():
+    expected = with_trainer(2, Unusual)[0]
+    model = functools.partial(Unusual, Faults((3, [0], "raise"), (14, [1], "kill")))
+    assert_same(with_trainer(3, model, plugin={"spares": 1}), expected, 2, is_exact=True)
+
+
+@pytest.mark.slow
+def test_a_state_that_cannot_be_copied_is_a_warning_and_the_fit_goes_on():
+    class Locking(Regression):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["lock"] = threading.Lock()
+
+    def work(_):
+        with warnings_logged() as warnings:
+            (trainer := new_trainer(plugin=TorchCollective(max_restarts=1, commit_every=1))).fit(Locking())
+        return trainer.global_step, [text for text in warnings if "`state['checkpoint']` cannot be copied" in text]
+
+    assert [(steps, len(warnings)) for steps, warnings in in_processes(work, 2)] == [(12, 1), (12, 0)]
+
+
+@pytest.mark.slow
+def test_a_later_fit_recovers_after_the_spares_have_left():
+    faults = Faults((3, [2], "raise"))
+
+    def work(_):
+        trainer = new_trainer(4, plugin=TorchCollective(max_restarts=1, spares=1))
+        trainer.fit(Regression())
+        trainer = new_trainer(4, plugin=trainer.collective)
+        trainer.fit(Regression(lambda step, rank: time.sleep((step, rank) == (3, 0)) or faults(step, rank)))
+        return trainer.global_rank, trainer.world_size, trainer.global_step
+
+    assert results_of(work, 4, deadline=50) == [(0, 3, 8), (1, 3, 8), (2, 3, 8), DISMISSED]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_spare_joins_a_function_that_makes_a_new_trainer_each_time(max_restarts):
+    faults = Faults(*[(2, [0], "raise")] * max_restarts, (4, [1], "kill"))
+
+    def fit(collective):
+        (trainer := new_trainer(3, plugin=collective)).fit(Regression(faults))
+        return trainer.global_rank, trainer.world_size, trainer.global_step
+
+    def work(_):
+        return restartable(fit, max_restarts=3)(TorchCollective(spares=1, max_restarts=max_restarts))
+
+    assert results_of(work, 3) == [(0, 2, 12), KILLED, (1, 2, 12)]
+
+
+@pytest.mark.slow
+def test_a_failure_that_is_never_retried_is_not_hidden_by_an_earlier_one():
+    class Mismatched(Regression):
+        def on_train_epoch_end(self):
+            self.trainer.collective.all_reduce(torch.ones(1 + self.global_rank))
+
+    endings = with_trainer(2, functools.partial(Mismatched, Faults((2, [1], "raise"))), plugin={}, run=launch)
+    assert [type(ending.error) for ending in endings] == [MismatchError] * 2

@@ -53,12 +53,13 @@ class Rules(NamedTuple):
 class Election:
     """One rank's part in an election. `hold` may be called again, if the generation that it chose fails to open."""
 
-    def __init__(self, membership: Membership, timer: RecoveryClock, rules: Rules) -> None:
+    def __init__(self, membership: Membership, timer: RecoveryClock, rules: Rules, leader: Leader | None) -> None:
+        """`leader` is this rank's standby store, if that is still open from the last recovery."""
         self._membership = membership
         self._timer = timer
         self._rules = rules
         self._pause = _PAUSE * max(len(membership.members) / _RANKS_AT_FULL_RATE, 1)
-        self._leader: Leader | None = None
+        self._leader = leader
         self._followers = Followers(membership, self._pause)
         self._port = 0
         self._suspects: set[int] = set()
@@ -126,8 +127,7 @@ class Election:
             membership.leave()
             message = f"The job has continued without {self._describe([membership.own_id])}, which it took for lost."
             raise PeerFailedError(message, ranks=membership.ranks_of([membership.own_id]), op="recover")
-        # A dismissal is for the spares.
-        if notice.refusal is not None and notice.refusal.reason not in ("finished", "failed"):
+        if notice.refusal is not None:
             raise self._error_for(notice.refusal)
         if notice.generation <= membership.generation or notice.port is None:
             return False

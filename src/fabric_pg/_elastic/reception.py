@@ -1,6 +1,7 @@
 """What a running job keeps open for its spares, and for processes that are started again."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -55,13 +56,13 @@ class Reception:
 
     def open(self, membership: Membership, leader: Leader | None) -> None:
         """Once a generation is open. `leader` is this rank's standby store, if it has led the election."""
-        self.pause()
+        self._stop()
         self._membership, self._leader, self._stopped = membership, leader, threading.Event()
         is_first, lost = membership.members[0] == membership.own_id, membership.former_members
         expects_spares = membership.has_use_for_spares and (self.takes_newcomers or bool(membership.spares))
         # A lost rank that is still alive may wake up and ask.
         if not (expects_spares or lost.difference(membership.processes.exited(lost))):
-            self.pause()
+            self._stop()
         elif is_first and expects_spares:
             self._leader = leader or Leader(membership.known[membership.own_id].address, membership.charter.token)
             self._leader.announce(Notice.of(membership, port=0))
@@ -69,16 +70,17 @@ class Reception:
         if membership.charter.main_address is not None and self.takes_newcomers:
             self._invite(membership, membership.charter.main_address, is_first)
 
-    def pause(self) -> None:
-        """For a recovery, whose election needs the standby store's port."""
+    def pause(self) -> Leader | None:
+        """For a recovery, whose election takes over the standby store. Closing that would alarm the spares' clients."""
         self._stopped.set()
         for task in self._tasks:
             task.poll(_STOP_SECONDS)
         if self._membership is not None:
             self._membership.note_spares(self.waiting)
-        if self._leader is not None:
-            self._leader.close()
-        self._leader, self._post, self._tasks, self.waiting = None, None, [], []
+        leader, self._leader, self._post, self._tasks, self.waiting = self._leader, None, None, [], []
+        if leader is not None:
+            leader.announce(leader.notice._replace(port=None, refusal=None))
+        return leader
 
     def dismiss(self, failure: str | None = None) -> None:
         """End the spares: with 0, or with an error that quotes `failure`. No process joins after this."""
@@ -100,8 +102,12 @@ class Reception:
     def close(self, failure: str | None) -> None:
         self._post = None
         self.dismiss(failure)
-        self.pause()
+        self._stop()
         self._membership = self._main_store = None
+
+    def _stop(self) -> None:
+        if (leader := self.pause()) is not None:
+            leader.close()
 
     def _count_spares(self, stopped: threading.Event) -> None:
         leader = self._leader
@@ -109,7 +115,8 @@ class Reception:
         assert leader is not None
         while not clock.wait_for(stopped, _PAUSE) and self.takes_newcomers:
             for id_, beats in leader.beats_of_spares().items():
-                if id_ not in heard or heard[id_][0] != beats:
+                # It may have left the count in an earlier generation.
+                if heard.setdefault(id_, (beats, -math.inf))[0] != beats:
                     heard[id_] = (beats, clock.now())
             self.waiting = [id_ for id_, (_, at) in heard.items() if clock.now() - at < _SILENCE_SECONDS]
 

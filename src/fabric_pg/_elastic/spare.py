@@ -40,7 +40,8 @@ def stand_by(membership: Membership, patience: float, store_timeout: float) -> S
                     return next_store.for_generation(membership, notice, store_timeout)
                 if clock.now() - follower.heard_at < _SILENCE_SECONDS:
                     heard_at = now
-                    is_settled |= peer == membership.members[0] and notice.generation == membership.generation
+                    is_current = notice.generation == membership.generation and notice.port is not None
+                    is_settled |= is_current and peer == membership.members[0]
             ballot = Ballot(membership.generation, [], [], [], 1, False, next_store.port, [], True, own)
             followers.follow(membership.members[:1] if is_settled else membership.members, now, lambda _: True, ballot)
             if now - max(heard_at, looked_at) > _SECONDS_BETWEEN_LOOKS:

@@ -41,6 +41,11 @@ class Refusal(NamedTuple):
     # The leader's id, `min_ranks`, the error of the mesh, or the job's failure.
     detail: int | str = ""
 
+    @property
+    def is_dismissal(self) -> bool:
+        """Whether it is meant for the spares alone."""
+        return self.reason in ("finished", "failed")
+
 
 class Notice(NamedTuple):
     """All that a leader has to say."""
@@ -181,6 +186,8 @@ class Follower:
         while not self._stopped.is_set():
             if self.notice is not None or store.check([self._token]):
                 notice = Notice.decode(store.get(self._token))
+                if notice.refusal is not None and notice.refusal.is_dismissal and not self._is_spare:
+                    notice = notice._replace(refusal=None)
                 if notice.refusal is not None:
                     store.add(f"{self._token}/refused", 1)
                     self.notice = notice

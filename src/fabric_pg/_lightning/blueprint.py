@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ _MISSING = object()
 class _Template(NamedTuple):
     """A parameter as it was."""
 
+    # The program may hold it in a list of its own, for its optimizer.
+    original: "weakref.ref[Parameter]"
     values: Tensor
     device: torch.device
     requires_grad: bool
@@ -39,7 +42,7 @@ class Blueprint:
 
     def __init__(self, root: Module) -> None:
         self._templates = {
-            id(one): _Template(one.detach(), one.device, one.requires_grad, dict(vars(one)))
+            id(one): _Template(weakref.ref(one), one.detach(), one.device, one.requires_grad, dict(vars(one)))
             for one in root.parameters()
         }
         self._records = list(map(_record, root.modules()))
@@ -76,11 +79,19 @@ class Blueprint:
             states.pop(record.module, None)
 
     def _new_parameter(self, template: _Template) -> Parameter:
-        values = (
-            template.values.clone() if self.has_values else torch.empty_like(template.values, device=template.device)
-        )
-        parameter = Parameter(values, template.requires_grad)
-        vars(parameter).update(template.attributes)
+        parameter, values = template.original(), template.values
+        if type(parameter) is not Parameter:
+            parameter = Parameter(torch.empty(0, device=template.device), template.requires_grad)
+        # FSDP 1 keeps the object, and puts a shard in it.
+        if (
+            parameter.shape != values.shape
+            or vars(parameter).keys() != template.attributes.keys()
+            or not parameter.numel()
+        ):
+            parameter.grad = None
+            parameter.data = values.clone() if self.has_values else torch.empty_like(values, device=template.device)
+            vars(parameter).clear()
+            vars(parameter).update(template.attributes)
         return parameter
 
 

@@ -18,17 +18,25 @@ class Cadence:
         self._seen_step: int | None = None
         self._committed_step: int | None = None
         self._saved_steps: list[int | None] = []
-        self._ended_at = self._preparing = 0.0
+        self._has_saved = False
+        self._ended_at = 0.0
 
-    def has_stepped(self, step: int) -> bool:
-        """Since it was last asked."""
+    def note_step(self, step: int) -> bool:
+        """Returns whether it is another than the last time."""
         last, self._seen_step = self._seen_step, step
         return last is not None and step != last
 
+    def note_save(self) -> None:
+        """All ranks have met in `trainer.save_checkpoint`."""
+        self._has_saved = True
+
     def is_due(self, step: int, saved_steps: list[int | None]) -> bool:
-        """Also after a checkpoint, which would be written a second time if the job went back to before it."""
-        self._seen_step, last = step, self._committed_step
-        if last is None or saved_steps != self._saved_steps:
+        """Also after a callback's checkpoint, which would be written again if the job went back to before it.
+
+        Neither sign of one will do alone: a callback may save on one rank, and a signal handler at any moment.
+        """
+        last = self._committed_step
+        if last is None or (self._has_saved and saved_steps != self._saved_steps):
             return True
         return step - last >= self._interval if self._every == "auto" else step // self._every > last // self._every
 
@@ -37,8 +45,8 @@ class Cadence:
         if self._every != "auto" or self._committed_step is None or step <= self._committed_step:
             return self._interval
         each = (clock.now() - self._ended_at) / (step - self._committed_step)
-        return max(math.ceil((last_cost + self._preparing) / (_AUTO_SHARE * max(each, 1e-6))), 1)
+        return max(math.ceil(last_cost / (_AUTO_SHARE * max(each, 1e-6))), 1)
 
-    def note_commit(self, step: int, saved_steps: list[int | None], interval: int, preparing: float) -> None:
+    def note_commit(self, step: int, saved_steps: list[int | None], interval: int) -> None:
         self._committed_step, self._saved_steps, self._interval = step, saved_steps, interval
-        self._ended_at, self._preparing = clock.now(), preparing
+        self._has_saved, self._ended_at = False, clock.now()

@@ -11,8 +11,9 @@ from fabric_pg._lightning import exception_saves, progress
 from fabric_pg._lightning.checkpoints import guard_torch_save
 from fabric_pg._lightning.children import supervise_children
 from fabric_pg._lightning.data_parallel import shard_samplers
+from fabric_pg._lightning.fabric_loaders import follow_loaders
 from fabric_pg._lightning.hook import PACKAGES, Hook, install_hooks, internal, is_fabric, is_worker, package_of
-from fabric_pg._lightning.loaders import follow_loaders
+from fabric_pg._lightning.loaders import follow_samplers
 from fabric_pg._lightning.logged_values import compare_logged_keys
 from fabric_pg._lightning.long_waits import prepare_data
 from fabric_pg._lightning.origins import teach
@@ -69,8 +70,9 @@ def setup_environment(hook: Hook) -> None:
         runtime.subscribe(strategy, after_recovery=renumber_within_run if is_fabric(hook.owner) else renumber)
         shard_samplers(runtime, strategy)
         _describe_calls(runtime, hook.owner)
-    follow_loaders(PACKAGES[package_of(hook.owner)])
+    follow_samplers(PACKAGES[package_of(hook.owner)])
     if is_fabric(hook.owner):
+        follow_loaders(package_of(hook.owner))
         note_precision(runtime, strategy)
     _warn_of_idle_settings(hook)
     if runtime.size > 1:

@@ -53,17 +53,17 @@ def close_progress_bars(trainer: Any, with_training: bool) -> None:
             bars[name].close()
 
 
-def checkpoint_files(trainer: Any) -> list[tuple[float, str]]:
-    """Those that this fit has written and that still exist, each with its time."""
-    paths = {
-        str(path)
-        for saver in trainer.checkpoint_callbacks
-        for path in (
-            *getattr(saver, "best_k_models", ()),
-            *(getattr(saver, name, "") for name in ("best_model_path", "last_model_path")),
-        )
-        if path
+def paths_written(trainer: Any) -> set[str]:
+    """Of the callbacks that have saved a whole checkpoint in this fit. The others may know those of an earlier one."""
+    savers = [one for one in trainer.checkpoint_callbacks if vars(one).get("_last_global_step_saved")]
+    whole = [one for one in savers if not one.save_weights_only]
+    return {
+        str(path) for one in whole for path in (*one.best_k_models, one.best_model_path, one.last_model_path) if path
     }
+
+
+def with_times(trainer: Any, paths: set[str]) -> list[tuple[float, str]]:
+    """Those that still exist."""
     systems = {path: internal(trainer, "utilities.cloud_io.get_filesystem", in_fabric=True)(path) for path in paths}
     return [(files.modified(path).timestamp(), path) for path, files in systems.items() if files.exists(path)]
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fabric_pg._compat import not_compiled
-from fabric_pg._lightning.loaders import FabricLoader, is_fabric_loader, is_stateful
+from fabric_pg._lightning.fabric_loaders import FabricLoader, is_fabric_loader
+from fabric_pg._lightning.loaders import is_stateful
 from fabric_pg._metrics.saving import MetricStates
 from fabric_pg._runtime import committing
 from fabric_pg._runtime.runtime import Runtime
@@ -32,14 +33,19 @@ def commit_state(runtime: Runtime, state: Any) -> None:
     parts = _parts_of(runtime, state)
     # Growing calls the program's function again, and so takes one that is known to restore.
     survives = all(part.survives_resizing for part in parts.values() if isinstance(part, FabricLoader))
-    committing.commit(runtime, runtime.commits, parts, may_grow=runtime.commits.was_asked and survives)
+    committing.commit(runtime, runtime.commits, parts, may_grow=runtime.commits.are_restored and survives)
 
 
 @not_compiled
 def restore_state(runtime: Runtime, state: Any) -> bool:
     parts = _parts_of(runtime, state)
+    runtime.commits.note_restore()
     if (restoration := committing.find(runtime, runtime.commits)) is not None:
         restoration.load(parts)
+        if unused := [
+            describe((key,)) for key in restoration.keys if key not in state and not str(key).startswith("<")
+        ]:
+            runtime.warn_once(f"The commit also has {', '.join(unused)}, which `restore` was not given to fill.")
     return restoration is not None
 
 

@@ -1,12 +1,12 @@
 """The position of a Trainer in its training data, and the hook that keeps its global batches with fewer ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fabric_pg._lightning import loaders
 from fabric_pg._lightning.hook import Hook
 from fabric_pg._runtime.runtime import Runtime
-from fabric_pg._state.batches import WEIGHT, Batches, Deal, with_batches
+from fabric_pg._state.batches import WEIGHT, Batches, Deal, shape_of, with_batches
 from fabric_pg._state.parts import Part
 from fabric_pg._state.saved import Saved
 from fabric_pg._state.snapshot import Capture
@@ -21,6 +21,8 @@ class TrainingData(Part):
         # After `ckpt_path`, Lightning counts on in the epoch, but reads the loaders from their start.
         self._unread = 0
         self.has_restarted = False
+        # The global ones of its loaders so far.
+        self.batch_sizes: set[int] = set()
 
     @property
     def is_essential(self) -> bool:  # type: ignore[override]
@@ -33,16 +35,26 @@ class TrainingData(Part):
     def process_loader(self, hook: Hook, loader: Any) -> Any:
         """Before the Trainer takes its length."""
         runtime, loader = self._runtime, hook.original(loader)
-        if not (self._trainer.training and self.has_restarted and loaders.can_skip(loader)):
+        if not (self._trainer.training and loaders.can_skip(loader)):
             return loader
-        place, sampler = self._trainer.distributed_sampler_kwargs, loader.batch_sampler.sampler
-        full = place["num_replicas"] * runtime.full_size // runtime.size if place else 1
-        # A sampler of the program's own may still have the ranks of the launch.
-        is_by_replica = place and sampler.num_replicas in (full, place["num_replicas"]) and loaders.can_deal(loader)
-        return with_batches(loader, Deal(full, place["num_replicas"], place["rank"]) if is_by_replica else None)
+        deal = None
+        if loaders.can_deal(loader) and (place := self._trainer.distributed_sampler_kwargs):
+            batches, replicas = loader.batch_sampler, place["num_replicas"]
+            full = replicas * runtime.full_size // runtime.size
+            shape = shape_of(batches, full)
+            # The program may divide a global batch size by the number of ranks itself.
+            alike = (size for size in self.batch_sizes if abs(batches.batch_size * replicas - size) < replicas)
+            if replicas < full and shape.batch_size not in self.batch_sizes:
+                shape = shape._replace(batch_size=next(alike, shape.batch_size))
+            self.batch_sizes.add(shape.batch_size)
+            # A sampler of the program's own may still have the ranks of the launch.
+            deal = Deal(shape, replicas, place["rank"]) if batches.sampler.num_replicas in (full, replicas) else None
+        return with_batches(loader, deal) if self.has_restarted else loader
 
-    def restart(self) -> None:
+    def restart(self, batch_sizes: Iterable[int] = ()) -> None:
+        """A spare is told the `batch_sizes`."""
         self.has_restarted = True
+        self.batch_sizes.update(batch_sizes)
 
     def begin_epoch(self) -> None:
         self._unread = self._batches_done()

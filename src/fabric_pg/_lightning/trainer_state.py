@@ -37,33 +37,25 @@ class TrainerState:
         """Which modules are in training mode, and which parameters need gradients."""
         return {("modes",): Stateful(self._get_modes, self._set_modes, is_essential=False)}
 
-    def model(self, checkpoint: Any = None, is_whole: bool = False, is_in_place: bool = False) -> Parts:
+    def model(self, is_in_place: bool = False) -> Parts:
         """With what the module, the data module and the callbacks put in a checkpoint."""
-        trainer = self._trainer
-        load = functools.partial(self._load_checkpoint, is_whole, is_in_place)
-        return {
-            **dict(parts_of_module(self._runtime, ("model",), trainer.strategy.model)),
-            **self.progress(),
-            **self.modes(),
-            ("checkpoint",): Stateful(lambda: checkpoint or self.dump(), load, is_essential=False),
-        }
+        trainer, load = self._trainer, functools.partial(self._load_checkpoint, is_in_place)
+        parts = (
+            dict(parts_of_module(self._runtime, ("model",), trainer.strategy.model)) | self.progress() | self.modes()
+        )
+        # It may be a rank's own place in its data, for which no other's can stand in.
+        if (datamodule := trainer.datamodule) is not None:
+            parts["datamodule",] = Stateful(datamodule.state_dict, lambda own: own and datamodule.load_state_dict(own))
+        return parts | {("checkpoint",): Stateful(self._dump_checkpoint, load, is_essential=False)}
 
-    def whole(self, checkpoint: Any = None, is_in_place: bool = False) -> Parts:
-        optimizers: Parts = {("optimizers", at): OptimizerPart(one) for at, one in enumerate(self._trainer.optimizers)}
-        return {**self.model(checkpoint, True, is_in_place), **optimizers, ("logged",): _LoggedValues(self._trainer)}
-
-    def dump(self) -> dict[str, Any]:
-        """Lightning's checkpoint, through all its hooks, but without gathering anything."""
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
-        with (
-            Patch.MODULE_STATE.installed(trainer, ModulePart(trainer.strategy.model).entries),
-            Patch.OPTIMIZER_STATE.installed(trainer.strategy, lambda optimizer: {}),
-        ):
-            checkpoint: dict[str, Any] = connector.dump_checkpoint(weights_only=False)
-        for name in ("hyper_parameters", "datamodule_hyper_parameters"):
-            checkpoint.pop(name, None)
-        checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-        return checkpoint
+    def whole(self, is_in_place: bool = False) -> Parts:
+        trainer, precision = self._trainer, self._trainer.precision_plugin
+        parts = self.model(is_in_place)
+        parts["precision",] = Stateful(precision.state_dict, lambda own: own and precision.load_state_dict(own), False)
+        parts |= {("optimizers", at): OptimizerPart(one) for at, one in enumerate(trainer.optimizers)}
+        for at, config in enumerate(trainer.lr_scheduler_configs):
+            parts["schedulers", at] = Stateful(config.scheduler.state_dict, config.scheduler.load_state_dict, False)
+        return parts | {("logged",): _LoggedValues(trainer)}
 
     def drop_later_groups(self) -> None:
         """A callback for fine-tuning may have added parameter groups since the commit."""
@@ -134,19 +126,40 @@ class TrainerState:
             if parameter.requires_grad != requires_grad.get(name, parameter.requires_grad):
                 parameter.requires_grad_(requires_grad[name])
 
-    def _load_checkpoint(self, is_whole: bool, is_in_place: bool, checkpoint: dict[str, Any]) -> None:
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
-        checkpoint["hyper_parameters"] = dict(trainer.lightning_module.hparams)
+    def _dump_checkpoint(self) -> dict[str, Any]:
+        """Lightning's, through all its hooks, but without gathering anything, and without what other parts keep."""
+        trainer = self._trainer
+        with (
+            Patch.MODULE_STATE.installed(trainer, ModulePart(trainer.strategy.model).state_dict),
+            Patch.OPTIMIZER_STATE.installed(trainer.strategy, lambda one: _unwrapped(one).state_dict()),
+        ):
+            checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        kept_elsewhere = {*self._live_entries(), "datamodule_hyper_parameters", type(trainer.datamodule).__qualname__}
+        return {key: value for key, value in checkpoint.items() if key not in kept_elsewhere}
+
+    def _load_checkpoint(self, is_in_place: bool, checkpoint: dict[str, Any]) -> None:
+        trainer = self._trainer
+        checkpoint |= {key: make() for key, make in self._live_entries().items()}
         if is_in_place:
             # It would add the time so far to itself.
-            checkpoint["callbacks"].pop("Timer", None)
+            checkpoint.get("callbacks", {}).pop("Timer", None)
         with Patch.LOADED_CHECKPOINT.installed(trainer, checkpoint):
             internal(trainer, "trainer.call._call_lightning_module_hook")(trainer, "on_load_checkpoint", checkpoint)
-            connector.restore_datamodule()
-            connector.restore_callbacks()
-            if is_whole:
-                connector.restore_precision_plugin_state()
-                connector.restore_lr_schedulers()
+            trainer._checkpoint_connector.restore_callbacks()
+
+    def _live_entries(self) -> dict[str, Callable[[], Any]]:
+        """Those of a checkpoint that a hook may read."""
+        trainer = self._trainer
+        return {
+            "loops": lambda: {"fit_loop": self._get_progress()["loops"]},
+            "hyper_parameters": lambda: dict(trainer.lightning_module.hparams),
+            "optimizer_states": lambda: [_unwrapped(one).state_dict() for one in trainer.optimizers],
+            "lr_schedulers": lambda: [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
+        }
+
+
+def _unwrapped(optimizer: Any) -> OptimizerPart:
+    return OptimizerPart(vars(optimizer).get("_optimizer", optimizer))
 
 
 def _loops_in(loop: Any) -> Iterator[Any]:

@@ -97,7 +97,7 @@ NAMES = (
         "torch.distributed.fsdp._flat_param.FlatParameter", "_local_shard _numels _params _shard_param_infos", _optional
     ),
     Names("torch.distributed", "_composable_state._module_state_mapping tensor.DTensor._local_tensor"),
-    Names("torch", "amp.GradScaler._per_optimizer_states nn.Module._modules", _optional),
+    Names("torch", "amp.GradScaler._per_optimizer_states nn.Module._buffers nn.Module._modules", _optional),
     Names("torch.nn.parallel", "DistributedDataParallel._remove_autograd_hooks"),
     Names("torch.nn.parallel.DistributedDataParallel", "_has_rebuilt_buckets"),
     Names(f"{_NATIVE}.Reducer", "_get_zeros_like_grad_buckets _rebuild_buckets"),

@@ -118,7 +118,7 @@ class Patch(enum.Enum):
         "During a restore, for the hooks that load a checkpoint."
     )  # fmt: skip
 
-    # For the position of a loader, in `_lightning/loaders.py`. On the classes, from the first run on.
+    # For the position of a loader, in `_lightning/*loaders.py`. On the classes, from the first run on.
     LOADER_ITERATION = "lightning", "<wrappers module>._FabricDataLoader.__iter__", (
         "Counts the batches, and goes on from a restored position."
     )  # fmt: skip

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
@@ -37,12 +36,6 @@ def commit(runtime: Runtime, commits: Commits, parts: Mapping[Path, Part], may_g
 def find(runtime: Runtime, commits: Commits) -> Restoration | None:
     """Every rank calls this."""
     return find_commit(commits, _peers_of(runtime))
-
-
-def share(runtime: Runtime, op: str, value: Any) -> list[Any]:
-    """Every rank calls this, and gets the `value` of each. It travels as JSON, and needs no Gloo."""
-    values = runtime.current.exchange(op, value)
-    return [values[rank] for rank in sorted(values)]
 
 
 def warn_if_launcher_ends_all(runtime: Runtime) -> None:

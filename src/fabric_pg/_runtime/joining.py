@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
-from torch.distributed import Store
+from torch.distributed import DistError, Store
 
 from fabric_pg._c10d.stores import tcp_client_of
 from fabric_pg._control.plane import SLICE
@@ -52,17 +52,12 @@ def find_store_or_job(
     while True:
         found = _serve_unless_invited(rendezvous, address) if rank == 0 else connect_on_thread(rendezvous)
         store = found if isinstance(found, Store) else None
-        try:
-            invitation = _await_vacancy(
-                runtime, (store and tcp_client_of(store)) or connect_to_store(address), rank, size
-            )
-        except (OSError, RuntimeError) as error:
-            if isinstance(error, JoinRefused):
-                raise
-            # It was the store of a job that has just ended, or that has lost its rank 0.
-            continue
-        if (result := invitation or store) is not None:
-            return result
+        # On an error, it was the store of a job that has just ended, or that has lost its rank 0.
+        with contextlib.suppress(OSError, DistError):
+            client = (store and tcp_client_of(store)) or connect_to_store(address)
+            if (result := _await_vacancy(runtime, client, rank, size) or store) is not None:
+                return result
+        clock.sleep(_PAUSE)
 
 
 def begin(runtime: Runtime, spec: WorldSpec, invitation: Invitation | None) -> None:
@@ -97,10 +92,6 @@ def _join(runtime: Runtime, spec: WorldSpec, invitation: Invitation) -> None:
     membership.adopt(invitation.generation, invitation.seats, ())
     log.warning("This process joins the running job in place of its lost rank %d, and stands by.", spec.rank)
     _take_seat(runtime, membership, replace(spec, store=None), binding)
-
-
-class JoinRefused(RuntimeError):
-    """A job is running at this process's main address, and does not take it."""
 
 
 def _take_seat(runtime: Runtime, membership: Membership, spec: WorldSpec, network: Binding | Cause) -> None:
@@ -145,7 +136,7 @@ def _await_vacancy(runtime: Runtime, store: Store, rank: int, size: int) -> Invi
             grace = grace if deadline is grace else Deadline(_GRACE_SECONDS)
         if not deadline.remaining:
             host, port = invitation.charter.main_address or ("", 0)
-            raise JoinRefused(f"A job is already running at {host}:{port}. {why}")
+            raise RuntimeError(f"A job is already running at {host}:{port}. {why}")
         clock.sleep(_PAUSE)
     return None
 

@@ -116,7 +116,7 @@ class _Procedure:
             mesh.rows_of(shape, len(membership.seats)),
             functools.partial(mesh.explain_misfit, shape),
         )
-        self._election = Election(membership, self._timer, rules)
+        self._election = Election(membership, self._timer, rules, runtime.reception.pause())
         self._standby.callback(self._election.close)
 
     @property
@@ -205,7 +205,7 @@ class _Procedure:
                 return place
             log.warning("The process that was rank %d has no whole row of the mesh, and stands by.", self._runtime.rank)
         self._is_in_place = False
-        patience = self._timeout + (self._runtime.settings.heartbeat_timeout or math.inf)
+        patience = self._timeout + (self._runtime.settings.heartbeat_timeout or self._template.launch_timeout)
         place = stand_by(membership, patience, self._template.launch_timeout)
         # It has been asked for just now, however long ago it has last seen a failure.
         self._timer.renew()

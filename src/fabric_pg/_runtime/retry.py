@@ -30,6 +30,7 @@ class Retry:
         self.cause: CollectiveError | None = None
         # Whether the last restart was made to take in spares.
         self.was_planned = False
+        self.is_exhausted = False
 
     @contextlib.contextmanager
     def attempts(self) -> Iterator[None]:
@@ -53,7 +54,8 @@ class Retry:
             return False
         self._failed_at, self.was_planned = failure.time, failure.cause.is_planned
         if not self.was_planned:
-            if runtime.restarts.count >= self._limit:
+            self.is_exhausted = runtime.restarts.count >= self._limit
+            if self.is_exhausted:
                 return False
             runtime.restarts.add()
         self._recovery = recover_and_restart(runtime, self._min_ranks, self._timeout, self._groups, True, is_in_place)

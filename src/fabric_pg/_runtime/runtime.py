@@ -215,7 +215,6 @@ class Runtime:
             self.membership = joined or self.membership or self.current.rendezvous.membership()
             own_group = self.own_group
             self.has_joined_late |= not self.membership.is_seated
-            self.reception.pause()
             self.reception = self.reception if joined is None else Reception()
             try:
                 yield self.membership
@@ -428,6 +427,11 @@ class Runtime:
     @property
     def can_commit(self) -> bool:
         return self.size == 1 or self.current.has_gloo
+
+    def share(self, op: str, value: Any) -> list[Any]:
+        """Every rank calls this, and gets the `value` of each. It travels as JSON, and needs no Gloo."""
+        values = self.current.exchange(op, value)
+        return [values[rank] for rank in sorted(values)]
 
     def wait_for_all(self, op: str) -> None:
         """A barrier of the world that is meant to be long, and so neither warns nor times out."""

@@ -15,12 +15,28 @@ from torch.utils.data import DataLoader
 from fabric_pg._patches.table import Patch, look_up
 
 
+class EpochShape(NamedTuple):
+    """An epoch of all replicas together."""
+
+    batch_size: int
+    # With the sampler's padding.
+    samples: int
+
+
 class Deal(NamedTuple):
     """One rank's share of the global batches of a job that had another number of replicas."""
 
-    former_replicas: int
+    shape: EpochShape
     replicas: int
     rank: int
+
+
+def shape_of(batches: Any, replicas: int | None = None) -> EpochShape:
+    """That of a `BatchSampler` on a `DistributedSampler`, or what it would be with so many `replicas`."""
+    sampler = batches.sampler
+    replicas = replicas or sampler.num_replicas
+    each = (math.floor if sampler.drop_last else math.ceil)(len(sampler.dataset) / replicas)
+    return EpochShape(batches.batch_size * replicas, each * replicas)
 
 
 class Batches:
@@ -39,7 +55,7 @@ class Batches:
     def __len__(self) -> int:
         if self.deal is None:
             return len(self.original)
-        return (math.floor if self.drop_last else math.ceil)(self._samples() / self._global_size())
+        return (math.floor if self.drop_last else math.ceil)(self.deal.shape.samples / self.deal.shape.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         # A loader with workers asks twice, and uses only the second iterator.
@@ -54,22 +70,13 @@ class Batches:
         """DDP averages over ranks. With this factor on each rank's mean loss, that is the mean over the samples."""
         if self.deal is None:
             return 1.0
-        size = min(self._global_size(), self._samples() - batch * self._global_size())
-        return len(range(self.deal.rank, size, self.deal.replicas)) * self.deal.replicas / size if size > 0 else 1.0
-
-    def _global_size(self) -> int:
-        assert self.deal is not None
-        return int(self.batch_size * self.deal.former_replicas)
-
-    def _samples(self) -> int:
-        """Of an epoch, with the sampler's padding."""
-        assert self.deal is not None
-        each = len(self.sampler.dataset) / self.deal.former_replicas
-        return (math.floor if self.sampler.drop_last else math.ceil)(each) * self.deal.former_replicas
+        (batch_size, samples), replicas, rank = self.deal
+        size = min(batch_size, samples - batch * batch_size)
+        return len(range(rank, size, replicas)) * replicas / size if size > 0 else 1.0
 
     def _dealt(self, deal: Deal) -> Iterator[list[Any]]:
         """Global batch `s` is one slice of the epoch's order, however many ranks there are."""
-        whole, size, total = copy.copy(self.sampler), self._global_size(), self._samples()
+        whole, (size, total) = copy.copy(self.sampler), deal.shape
         vars(whole).update(num_replicas=1, rank=0, num_samples=total, total_size=total)
         order = list(whole)
         for start in range(0, len(self) * size, size):

@@ -37,7 +37,7 @@ class Commits:
         # The oldest comes first.
         self.snapshots: list[Snapshot] = []
         self.buffers = Buffers()
-        self.was_asked = False
+        self.are_restored = False
         self._peers: Peers | None = None
         self._count = 0
         self._host_seconds = 0.0
@@ -51,9 +51,10 @@ class Commits:
     def measure_cost(self) -> float:
         """For how long the last commit has held up this rank or its GPU, without the wait for its peers."""
         self.settle()
-        start, end = self._gpu_events or (None, None)
-        is_timed = start is not None and end is not None and end.query()
-        return max(self._host_seconds, start.elapsed_time(end) / 1000 if start and is_timed else 0.0)
+        if self._gpu_events is None or not self._gpu_events[1].query():
+            return self._host_seconds
+        start, end = self._gpu_events
+        return max(self._host_seconds, float(start.elapsed_time(end)) / 1000)
 
     def commit(self, peers: Peers, parts: Mapping[Path, Part], note: Any = None) -> list[Any]:
         """Every rank calls this, and gets the `note` of each. On a GPU, the commit ends on a thread."""
@@ -80,10 +81,12 @@ class Commits:
         return [opening.note for opening in openings]
 
     def holdings(self) -> list[Holding]:
-        """For a restore."""
         self.settle()
-        self.was_asked = True
         return list(map(Holding.of, self.snapshots))
+
+    def note_restore(self) -> None:
+        """The program asks for its commits, and so loses nothing if it is restarted."""
+        self.are_restored = True
 
     def keep_only(self, kept: Snapshot | None) -> None:
         """The memory of another is used again."""
@@ -101,7 +104,8 @@ class Commits:
             capture.copy(buffers)
             finish(lambda: None)
             return
-        stream, (start, end) = torch.cuda.current_stream(gpu), (torch.cuda.Event(enable_timing=True) for _ in "se")
+        stream = torch.cuda.current_stream(gpu)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record(stream)
         capture.copy(buffers)
         end.record(stream)
@@ -115,6 +119,7 @@ def _capture(peers: Peers, parts: Mapping[Path, Part]) -> tuple[Capture, Excepti
         try:
             capture.add(path, part.save, part.is_essential)
         except Exception as error:
+            peers.control.raise_if_failed()
             problem = TypeError(f"{describe(path)} cannot be copied: {type(error).__name__}: {error!s:.300}")
             problem.__cause__ = error
             return capture, problem

@@ -1,12 +1,14 @@
 """Saves and loads modules and optimizers shard by shard, without any communication of theirs."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from fabric_pg._c10d import fsdp
@@ -17,7 +19,7 @@ from fabric_pg._state.snapshot import Capture, Ref
 
 
 class ModulePart(Part):
-    """Its `state_dict`. That of FSDP 1 would gather the parameters, so there it is the parameters and buffers."""
+    """Its parameters and buffers, and whatever else its `state_dict` has. That may leave out or convert tensors."""
 
     def __init__(self, wrapper: Module) -> None:
         self.wrapper = module = wrapper
@@ -28,49 +30,80 @@ class ModulePart(Part):
         self.module = module
         self._is_fsdp_1 = bool(fsdp.wrappers_1(module))
 
-    def entries(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        """That of FSDP 1 would gather the parameters."""
         if self._is_fsdp_1:
-            return dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        return self.module.state_dict(keep_vars=True)
+            return {name: tensor.detach() for name, tensor in self._tensors().items() if is_copyable(tensor)}
+        return self.module.state_dict()
 
     def save(self, capture: Capture) -> tuple[Any, Any]:
-        entries = self.entries()
-        rest = {name: value for name, value in entries.items() if not is_copyable(value)}
+        # First, since FSDP 2 puts its shards back in place for it.
+        entries = {} if self._is_fsdp_1 else self.state_dict()
         # DDP's own buffers, such as running statistics, are those of one replica as well as of another.
         refs = {
-            name: capture.take(value, (name,), is_essential=isinstance(value, Parameter) or self.ddp is None)
-            for name, value in entries.items()
-            if name not in rest
+            name: capture.take(tensor, (name,), is_essential=isinstance(tensor, Parameter) or self.ddp is None)
+            for name, tensor in self._tensors().items()
+            if is_copyable(tensor)
         }
-        return (refs, list(rest)), rest
+        extras = {name: value for name, value in entries.items() if not capture.has_taken(value)}
+        return (refs, list(extras)), extras
 
     def plan(self, saved: Saved) -> Callable[[], None]:
-        entries, (refs, others) = self.entries(), saved.outline()
-        if odd := sorted(entries.keys() ^ {*refs, *others}):
-            raise ValueError(f"only one of the two has {odd[0]!r}")
+        entries = {} if self._is_fsdp_1 else self.state_dict()
+        tensors, (refs, extra_names) = self._tensors(), saved.outline()
+        if missing := [name for name, one in tensors.items() if is_copyable(one) and name not in refs]:
+            raise ValueError(f"it has no {missing[0]!r}")
         fills, new = [], {}
         for name, ref in refs.items():
-            target, piece = entries[name], saved.piece(ref)
+            target, piece = tensors.get(name), saved.piece(ref)
             if is_copyable(target) and saved.fits(ref, target):
                 fills.append(saved.fill(ref, target))
-            elif is_copyable(target) and (isinstance(target, Parameter) or self._is_fsdp_1):
+            elif name not in tensors or (is_copyable(target) and isinstance(target, Parameter)):
                 shape = piece.box.whole if piece.box else piece.shape
                 raise ValueError(f"{name!r} was saved with the shape {list(shape)}")
             else:
-                # Such as a lazy parameter, or a buffer that grows. The module knows what to do.
                 new[name] = saved.new_tensor(ref)
-        rest = saved.rest(lambda: {name: entries[name] for name in others})
+        extras = saved.rest(lambda: {name: entries.get(name) for name in extra_names})
 
         def load() -> None:
             if self._is_fsdp_1:
                 fsdp.leave_pass(self.module)
+            for name, make in new.items():
+                self._put(name, make())
             for fill in fills:
                 fill()
             if not self._is_fsdp_1:
-                entries.update(rest() | {name: make() for name, make in new.items()})
-                self.module.load_state_dict(entries)
+                self._load_state_dict(extras())
+            # Its own entries may be rounded copies.
+            for fill in fills if extra_names else ():
+                fill()
 
         return load
+
+    def _tensors(self) -> dict[str, Any]:
+        """With the buffers that are still None, and without those that no checkpoint has."""
+        tensors: dict[str, Any] = dict(self.module.named_parameters())
+        for prefix, part in self.module.named_modules():
+            lasting = (name for name in part._buffers if name not in part._non_persistent_buffers_set)
+            tensors |= {f"{prefix}.{name}".lstrip("."): part._buffers[name] for name in lasting}
+        return tensors
+
+    def _put(self, name: str, values: Tensor) -> None:
+        """For a lazy parameter, or a buffer that has another shape by now."""
+        path, _, attribute = name.rpartition(".")
+        holder = self.module.get_submodule(path)
+        present: Any = getattr(holder, attribute)
+        if is_lazy(present):
+            present.materialize(values.shape)
+            present.copy_(values)
+        else:
+            setattr(holder, attribute, values)
+
+    def _load_state_dict(self, extras: dict[str, Any]) -> None:
+        """Also for its hooks, which may derive something from the weights."""
+        entries, load = self.state_dict(), self.module.load_state_dict
+        entries.update(extras)
+        load(entries, strict=False) if "strict" in inspect.signature(load).parameters else load(entries)
 
 
 class OptimizerPart(Part):
@@ -82,7 +115,7 @@ class OptimizerPart(Part):
         self._share = getattr(optimizer, "optim", None) if hasattr(optimizer, "consolidate_state_dict") else None
 
     def save(self, capture: Capture) -> tuple[Any, Any]:
-        tree = self._state_dict()
+        tree = self.state_dict()
         if not self._is_by_parameter(tree):
             return None, tree
         refs: dict[int, dict[str, Ref]] = {number: {} for number in tree["state"]}
@@ -98,7 +131,7 @@ class OptimizerPart(Part):
 
     def plan(self, saved: Saved) -> Callable[[], None]:
         if (outline := saved.outline()) is None:
-            whole = saved.rest(self._state_dict)
+            whole = saved.rest(self.state_dict)
             return lambda: self._optimizer.load_state_dict(whole())
         if outline[0] != self._group_sizes():
             raise ValueError(f"its parameter groups have the sizes {outline[0]}, and not {self._group_sizes()}")
@@ -106,7 +139,7 @@ class OptimizerPart(Part):
         states = self._plan_states(saved, outline[1], tree)
 
         def load() -> None:
-            loaded = {number: make() for number, make in states.items()}
+            loaded = {number: rest()["state"][number] | tensors() for number, (rest, tensors) in states.items()}
             self._optimizer.state.clear()
             if self._share is not None:
                 self._share.state.clear()
@@ -118,7 +151,7 @@ class OptimizerPart(Part):
 
         return load
 
-    def _plan_states(self, saved: Saved, outline: dict[int, Any], tree: Lazy) -> dict[int, Lazy]:
+    def _plan_states(self, saved: Saved, outline: dict[int, Any], tree: Lazy) -> dict[int, tuple[Lazy, Lazy]]:
         """With fewer ranks, this one gets parameters, or parts of them, of which it has had no state."""
         layouts, sources = saved.sources.layouts, [(saved, outline, tree)]
         if self._share is not None or any(layouts.of(one).box for one in self._parameters):
@@ -126,21 +159,22 @@ class OptimizerPart(Part):
         held = (
             None if self._share is None else {id(one) for group in self._share.param_groups for one in group["params"]}
         )
-        states: dict[int, Lazy] = {}
+        states: dict[int, tuple[Lazy, Lazy]] = {}
         for number, parameter in enumerate(self._parameters):
             if held is not None and id(parameter) not in held:
                 continue
             may_borrow = held is not None or (layouts.of(parameter).box and layouts.values_of(parameter).numel())
             for source, own, whole in sources if may_borrow else sources[:1]:
                 if number in own:
-                    states[number] = _plan_state(source, own[number], parameter, whole, number)
+                    present = (self._share or self._optimizer).state.get(parameter, {})
+                    states[number] = (whole, _plan_state(source, own[number], parameter, present))
                     break
         return states
 
     def _group_sizes(self) -> list[int]:
         return [len(group["params"]) for group in self._optimizer.param_groups]
 
-    def _state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         if self._share is None:
             return self._optimizer.state_dict()
         state = self._share.state
@@ -154,9 +188,15 @@ class OptimizerPart(Part):
         return all(isinstance(number, int) and isinstance(own, dict) for number, own in tree["state"].items())
 
 
-def _plan_state(saved: Saved, refs: dict[str, Ref], parameter: Tensor, tree: Lazy, number: int) -> Lazy:
-    tensors = {name: saved.new_tensor(ref, parameter) for name, ref in refs.items()}
-    return lambda: tree()["state"][number] | {name: make() for name, make in tensors.items()}
+def _plan_state(saved: Saved, refs: dict[str, Ref], parameter: Tensor, present: dict[str, Any]) -> Lazy:
+    """New memory would take several times as long as the copy."""
+    steps = {
+        name: saved.fill(ref, present[name])
+        if saved.can_fill(ref, present.get(name))
+        else saved.new_tensor(ref, parameter)
+        for name, ref in refs.items()
+    }
+    return lambda: {name: step() for name, step in steps.items()}
 
 
 def _is_cast(saved: Any, loaded: Any) -> bool:

@@ -1,16 +1,16 @@
 """The parts of a program's state: how each kind of object is saved, and loaded again."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, MutableMapping, MutableSequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from fabric_pg._state.layouts import Layouts, is_copyable, local_part
+from fabric_pg._state.layouts import Layouts, is_copyable, is_dtensor
 from fabric_pg._state.saved import Saved
-from fabric_pg._state.snapshot import Capture, Path, Ref
+from fabric_pg._state.snapshot import Capture, Path
 
 
 class Part(ABC):
@@ -67,13 +67,18 @@ class Value(Part):
 
     def save(self, capture: Capture) -> tuple[Any, Any]:
         value = self._container[self._key]
-        return capture.take(value, ("<dtensor>", 1)) if is_copyable(value) else None, value
+        return (capture.take(value, ("<value>",)), None) if is_copyable(value) else (None, value)
 
     def plan(self, saved: Saved) -> Callable[[], None]:
         present = self._container[self._key]
-        if is_copyable(present) and (ref := saved.outline()) is not None and _can_fill(saved, ref, present):
-            return saved.fill(ref, present)
-        tree = saved.rest(lambda: present)
+        if (ref := saved.outline()) is None:
+            tree = saved.rest(lambda: present)
+        elif ref.path in saved.sources.filled:
+            tree = functools.partial(saved.sources.filled.get, ref.path)
+        elif saved.can_fill(ref, present):
+            tree = saved.fill(ref, present)
+        else:
+            tree = saved.new_tensor(ref, present if is_dtensor(present) else None)
 
         def load() -> None:
             value = tree()
@@ -83,16 +88,3 @@ class Value(Part):
                 self._container[self._key] = value
 
         return load
-
-
-def _can_fill(saved: Saved, ref: Ref, target: Tensor) -> bool:
-    """Two entries may start as one tensor, and part ways later."""
-    values, filled = local_part(target), saved.sources.filled
-    if ref.path in filled or not values.is_contiguous() or values.is_inference():
-        return False
-    memory = values.untyped_storage().data_ptr()
-    is_shared = any(local_part(other).untyped_storage().data_ptr() == memory for other in filled.values())
-    piece = saved.piece(ref)
-    return (
-        not is_shared and saved.fits(ref, target) and (piece.dtype, piece.is_on_gpu) == (values.dtype, values.is_cuda)
-    )

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -49,8 +49,16 @@ class Restoration:
         if borrowers := [
             rank for rank, seat in enumerate(peers.seats) if seat in choice.seats and seat not in choice.holders
         ]:
-            text = "The commit is whole, but for the random generators and buffers of %s, lost with their copy."
+            text = (
+                "The commit is whole, but for the random generators, metrics and buffers of %s, and what callbacks and "
+                "hooks had saved there. Those were lost with their copy, and another rank's take their place."
+            )
             _say(peers, text, name_ranks(borrowers))
+
+    @property
+    def keys(self) -> list[Hashable]:
+        """Those of the state that was committed."""
+        return list(dict.fromkeys(path[0] for path in self._indexes[self._source].trees))
 
     def load(self, parts: Mapping[Path, Part], with_generators: bool = True) -> None:
         """If the commit does not fit on some rank, all raise `ValueError`, and nothing has changed."""

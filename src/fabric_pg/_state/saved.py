@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fabric_pg._state.layouts import Box, Layouts, is_dtensor
+from fabric_pg._state.layouts import Box, Layouts, is_copyable, is_dtensor, local_part
 from fabric_pg._state.snapshot import Index, Path, Piece, Ref, Snapshot, dump, load
 
 Lazy = Callable[[], Any]
@@ -33,6 +33,7 @@ class Sources:
     wanted: dict[tuple[Any, ...], int] = field(default_factory=dict)
     # The program's tensors that are filled, so that a second mention of one gives the same.
     filled: dict[Path, Any] = field(default_factory=dict)
+    memories: set[int] = field(default_factory=set)
 
 
 class Saved:
@@ -86,13 +87,29 @@ class Saved:
             return piece.box is box and piece.shape == tuple(self.sources.layouts.values_of(target).shape)
         return piece.box.whole == box.whole
 
+    def can_fill(self, ref: Ref, target: Any) -> bool:
+        """Whether that gives the same as a new tensor. Two entries may start as one tensor, and part ways later."""
+        if not is_copyable(target) or ref.path in self.sources.filled:
+            return False
+        values, piece = local_part(target), self.piece(ref)
+        is_own = (
+            values.is_contiguous() and not values.is_inference() and _memory_of(values) not in self.sources.memories
+        )
+        return is_own and self.fits(ref, target) and (piece.dtype, piece.is_on_gpu) == (values.dtype, values.is_cuda)
+
     def fill(self, ref: Ref, target: Any) -> Lazy:
         """Into a tensor of the program's that `fits`."""
         layouts = self.sources.layouts
         values = layouts.values_of(target)
         copy = self._copier(ref, layouts.of(target).box, tuple(values.shape))
         self.sources.filled[ref.path] = target
-        return lambda: copy(values)
+        self.sources.memories.add(_memory_of(values))
+
+        def fill() -> Any:
+            copy(values)
+            return target
+
+        return fill
 
     def new_tensor(self, ref: Ref, model: Any = None) -> Lazy:
         """A shard is cut like `model`. Any tensor of that shape gets its strides too."""
@@ -149,3 +166,7 @@ class Saved:
                 if place not in found or other.key in self.sources.snapshot.data:
                     found[place] = (seat, other)
         return list(found.values())
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -134,22 +134,22 @@ class Capture:
 
     def take(self, tensor: Any, name: Path, layout: Layout | None = None, is_essential: bool = True) -> Ref:
         """For a tensor that `is_copyable`. One that shows up twice is copied once."""
-        values = self.layouts.values_of(tensor)
-        memory = (values.data_ptr(), values.device, values.dtype, values.shape, values.stride(), values.is_conj())
-        path = (*self._part, *name)
-        # Empty tensors have no memory to tell them apart, and the program's own outlive this object.
-        is_known = values.numel() or isinstance(tensor, Parameter)
-        if is_known and (first := self._paths.setdefault(memory if values.numel() else (id(tensor),), path)) != path:
+        values, path = self.layouts.values_of(tensor), (*self._part, *name)
+        if (identity := self._identity(tensor)) and (first := self._paths.setdefault(identity, path)) != path:
             return Ref(first)
         layout = layout or self.layouts.of(tensor)
         self._taken[path] = _Taken(values.detach(), layout, is_essential and self._is_essential)
         return Ref(path)
 
+    def has_taken(self, value: Any) -> bool:
+        return is_copyable(value) and (self._identity(value) in self._paths or not value.numel())
+
     def copy(self, buffers: Buffers) -> None:
-        """From a GPU it only queues the copies, on the current stream."""
+        """From the first GPU it only queues the copies, on the current stream. No other is waited for later."""
+        gpu = self.gpu
         for path, (values, _, _) in self._taken.items():
             buffer = buffers.take(values.dtype, tuple(values.shape), is_pinned=values.is_cuda)
-            self._copies[path] = buffer.copy_(values, non_blocking=values.is_cuda)
+            self._copies[path] = buffer.copy_(values, non_blocking=values.device == gpu)
 
     def finish(self, snapshot: Snapshot) -> Index:
         """Once the copies have ended, and are known to be right."""
@@ -164,6 +164,14 @@ class Capture:
         fingerprint = zlib.crc32(b"".join([*self._essential, repr(essential).encode()]))
         snapshot.indexes[self.seat] = index = Index(self.trees, pieces, fingerprint)
         return index
+
+    def _identity(self, tensor: Any) -> tuple[Any, ...] | None:
+        values = self.layouts.values_of(tensor)
+        if values.numel() or is_dtensor(tensor):
+            memory = (values.untyped_storage()._cdata, values.storage_offset())
+            return (*memory, values.dtype, values.shape, values.stride(), values.is_conj())
+        # FSDP 1 cuts all its empty shards from one place.
+        return (id(tensor),) if isinstance(tensor, Parameter) else None
 
 
 def _tensor(path: Path, is_parameter: bool) -> Tensor:
