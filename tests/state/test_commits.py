@@ -210,6 +210,32 @@ def test_a_fault_at_any_point_of_a_commit_leaves_a_whole_one(point, kind, is_aft
         assert results[0][0] == 4
 
 
+@pytest.mark.slow
+def test_a_commit_that_has_not_reached_the_partners_is_passed_over():
+    all_have_copied = FORK.Barrier(3)
+
+    def fail(*_):
+        all_have_copied.wait(60)
+        raise OSError
+
+    def train(collective):
+        state, generation = {"step": 0, "own": collective.rank}, collective.status().generation
+        if generation == 0:
+            collective.commit(state | {"step": 1})
+            Peers.swap_objects = fail
+            collective.commit(state | {"step": 2})
+        collective.restore(state)
+        if generation == 1 and collective.rank == 2:
+            die()
+        return collective.collect(state["step"])
+
+    def main(_):
+        with TorchCollective(backend="gloo").setup() as collective:
+            return restartable(train)(collective)
+
+    assert results_of(main, 3) == [[1, 1], [1, 1], KILLED]
+
+
 def lose(victims, state_of, size=4, **arguments):
     """Commit, lose these ranks at once, and restore into the state of a rank -1."""
     together = FORK.Barrier(len(victims))

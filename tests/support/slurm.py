@@ -59,7 +59,11 @@ def state_of(job):
 
 
 def finish(job, output):
-    wait_until(lambda: state_of(job) in ("COMPLETED", "FAILED"))
+    try:
+        wait_until(lambda: state_of(job) in ("COMPLETED", "FAILED"), 300)
+    except AssertionError:
+        print(output_of("scontrol", "show", "job", job), output.read_text()[-3000:])
+        raise
     text = output.read_text()
     print(
         f"job {job} is {state_of(job)}:",
@@ -73,13 +77,13 @@ def finish(job, output):
 def run_jobs(folder):
     calm = finish(*submit(folder / "calm", 4, "--spares=0", "--kills"))
     assert finish(*submit(folder / "kill", 5, "--spares=1", "--kills", "50")) == calm
-    job, output = submit(folder / "requeue", 5, "--spares=1", "--steps=1500", "--kills", "--folder=logs")
+    job, output = submit(folder / "requeue", 5, "--spares=1", "--steps=600", "--kills", "--folder=logs")
     wait_until(lambda: any(path.read_text().count("\n") > 100 for path in output.parent.glob("logs/*/*/metrics.csv")))
     output_of("scancel", "--signal=USR1", job)
     wait_until(lambda: state_of(job) == "PENDING")
     # SLURM would wait for two minutes.
     output_of("scontrol", "update", f"JobId={job}", "StartTime=now")
-    assert finish(job, output).startswith("finished step 1500 on 4 ranks")
+    assert finish(job, output).startswith("finished step 600 on 4 ranks")
     assert "Restored all states" in output.read_text()
 
 

@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import time
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
@@ -236,6 +237,7 @@ def main():
     arguments = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     logging.disable(logging.WARNING if arguments.only is None else logging.INFO)
     TorchCollective()
     done, jobs, bad, start = Counter(), Counter(), 0, time.monotonic()

@@ -15,11 +15,19 @@ class Holding(NamedTuple):
     # The fingerprint of each index that it holds, and those of all seats if it knows them.
     held: dict[int, int]
     fingerprints: dict[int, int]
+    is_unshared: bool
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "Holding":
         held = {seat: index.fingerprint for seat, index in snapshot.indexes.items()}
-        return cls(snapshot.id, snapshot.seats, snapshot.are_generators_alike, held, snapshot.fingerprints)
+        return cls(
+            snapshot.id,
+            snapshot.seats,
+            snapshot.are_generators_alike,
+            held,
+            snapshot.fingerprints,
+            snapshot.is_unshared,
+        )
 
 
 class Choice(NamedTuple):
@@ -53,7 +61,7 @@ class Choice(NamedTuple):
 
 
 def choices(holdings: Sequence[Sequence[Holding]]) -> list[Choice]:
-    """Given those of each rank. The newest comes first."""
+    """The newest comes first, unless it has not reached all partners, and so would not outlive the next loss."""
     found: dict[CommitId, Choice] = {}
     for rank, own in enumerate(holdings):
         for holding in own:
@@ -61,4 +69,5 @@ def choices(holdings: Sequence[Sequence[Holding]]) -> list[Choice]:
             choice.fingerprints.update(holding.fingerprints | holding.held)
             for seat in holding.held:
                 choice.holders.setdefault(seat, []).append(rank)
-    return [found[id_] for id_ in sorted(found, reverse=True)]
+    unshared = {holding.id for own in holdings for holding in own if holding.is_unshared}
+    return [found[id_] for id_ in sorted(found, key=lambda id_: (id_ not in unshared, id_), reverse=True)]

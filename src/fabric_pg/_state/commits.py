@@ -76,7 +76,9 @@ class Commits:
             peers.connect()
             began, self._count = clock.now(), self._count + 1
             are_alike = len({opening.generators for opening in openings}) == 1
-            self._write(peers, capture, Snapshot((peers.generation, self._count), peers.seats, are_alike))
+            self._write(
+                peers, capture, Snapshot((peers.generation, self._count), peers.seats, are_alike, is_unshared=True)
+            )
         self._host_seconds = preparing + clock.now() - began
         return [opening.note for opening in openings]
 
@@ -150,6 +152,7 @@ def _finish(peers: Peers, capture: Capture, snapshot: Snapshot, buffers: Buffers
     index = capture.finish(snapshot)
     if peers.size > 1:
         _share(peers, snapshot, index, buffers)
+    snapshot.is_unshared = False
     # No rank goes on before all have finished, so one that dies right after a commit does not take it along.
     snapshot.fingerprints.update(zip(peers.seats, peers.gather("commit", index.fingerprint, True), strict=True))
 

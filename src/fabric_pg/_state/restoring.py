@@ -24,9 +24,9 @@ def find_commit(commits: Commits, peers: Peers) -> "Restoration | None":
     candidates = choices(peers.gather("restore", commits.holdings()))
     if (choice := next((one for one in candidates if not one.lost), None)) is not None:
         return Restoration(commits, peers, choice)
-    if candidates and candidates[-1].fingerprints.keys() >= set(candidates[-1].seats):
+    if candidates and candidates[0].fingerprints.keys() >= set(candidates[0].seats):
         text = "No commit is whole: the state of %s was lost, and so was the copy that another rank kept of it."
-        _say(peers, text, name_ranks(map(candidates[-1].seats.index, candidates[-1].lost)))
+        _say(peers, text, name_ranks(map(candidates[0].seats.index, candidates[0].lost)))
     elif candidates:
         _say(peers, "No commit is whole: the job failed before its first one had ended, or was known to be right.")
     return None

@@ -71,6 +71,8 @@ class Snapshot:
     are_generators_alike: bool
     indexes: dict[int, Index] = field(default_factory=dict)
     data: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+    # Until the exchange with its partner and wards has ended.
+    is_unshared: bool = False
     # By seat, once all ranks are known to have finished.
     fingerprints: dict[int, int] = field(default_factory=dict)
 
