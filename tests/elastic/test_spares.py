@@ -12,6 +12,7 @@ from elastic import DISMISSED, FORK, KILLED, Faults, launch, results_of
 from harness import die, error_of, event, in_processes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from insight import warnings_logged
 from models import new_fabric
 
 from fabric_pg import PeerFailedError, TorchCollective, restartable
@@ -46,6 +47,18 @@ def place(fabric, faults, steps=4):
 
 def placed(size, faults, **arguments):
     return results_of(lambda _: new_fabric(size, **arguments).launch(restartable(place), faults), size)
+
+
+@pytest.mark.slow
+def test_a_restart_is_told_also_if_a_spare_becomes_rank_0():
+    faults = Faults((1, [0], "kill"))
+
+    def main(_):
+        with warnings_logged() as warnings:
+            new_fabric(3, spares=1).launch(restartable(place), faults)
+        return [text.partition(" after")[0] for text in warnings]
+
+    assert results_of(main, 3) == [KILLED, ["Restart 1 of 3"], []]
 
 
 def test_a_spare_takes_the_lost_ranks_place_in_the_mesh_and_in_listed_groups():

@@ -23,7 +23,15 @@ from elastic import (
 )
 from harness import in_processes, needs_fsdp
 from insight import warnings_logged
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ModelCheckpoint,
+    RichProgressBar,
+    StochasticWeightAveraging,
+    TQDMProgressBar,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from models import new_trainer
@@ -353,3 +361,49 @@ def test_a_failure_that_is_never_retried_is_not_hidden_by_an_earlier_one():
 
     endings = with_trainer(2, functools.partial(Mismatched, Faults((2, [1], "raise"))), plugin={}, run=launch)
     assert [type(ending.error) for ending in endings] == [MismatchError] * 2
+
+
+class Everyday(Regression):
+    """It has a buffer that no checkpoint has, persistent workers for validation, and a learning rate to find."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments, dropout=0.3, norm=True)
+        self.lr = 0.01
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+
+    def on_train_start(self):
+        if self.trainer.progress_bar_callback is not None:
+            self.faults(f"start {self.global_step}", self.global_rank)
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.scale.mul_(0.99).clone()
+
+    def train_dataloader(self):
+        return DataLoader(samples(48), batch_size=2, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(samples(12), batch_size=2, num_workers=1, persistent_workers=True)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+
+CALLBACKS = {
+    "accumulation": lambda: GradientAccumulationScheduler({0: 1, 1: 2}),
+    "averaging": lambda: StochasticWeightAveraging(0.02, swa_epoch_start=2, device=None),
+    "finder": lambda: LearningRateFinder(num_training_steps=12),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_lightnings_callbacks_go_on_as_in_one_run(name, tmp_path):
+    def options():
+        shown = {"enable_progress_bar": True, "default_root_dir": tmp_path}
+        return {"callbacks": [CALLBACKS[name](), RichProgressBar()], "max_epochs": 4, **shown}
+
+    expected = with_trainer(2, Everyday, options=options)[0]
+    faults = Faults((14, [0], "kill"), ("start 14", [1], "raise"), (16, [1], "raise"))
+    results = with_trainer(3, functools.partial(Everyday, faults), plugin={"spares": 1}, options=options)
+    assert_same(results, expected, 2, is_exact=True)
+    assert all(faults.struck)

@@ -179,6 +179,8 @@ def _warn_of_idle_settings(hook: Hook) -> None:
         runtime.warn_once(
             "`max_restarts` is for a Trainer. With Fabric, launch `restartable(train, max_restarts=...)`."
         )
+    if runtime.settings.commit_every != "auto" and not runtime.settings.max_restarts:
+        runtime.warn_once("`commit_every` has no effect without `max_restarts`.")
     if runtime.settings.spares and runtime.reception.takes_newcomers:
         committing.warn_if_launcher_ends_all(runtime)
         if not (is_fabric(owner) or runtime.restarts.are_automatic):

@@ -34,13 +34,14 @@ def take_over(trainer: Any) -> None:
     for logger in _csv_loggers(trainer):
         files, path = logger._fs, f"{logger.log_dir}/metrics.csv"
         logger._experiment = None
-        if files.isfile(path):
-            # A new writer deletes the file of its folder.
-            files.mv(path, aside := f"{path}.kept")
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Experiment logs directory")
-                writer = logger.experiment
-            files.mv(aside, path)
+        # A new writer deletes the file of its folder.
+        if has_file := files.isfile(path):
+            files.mv(path, f"{path}.kept")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Experiment logs directory")
+            writer = logger.experiment
+        if has_file:
+            files.mv(f"{path}.kept", path)
             with files.open(path, "r", newline="") as file:
                 writer.metrics_keys.extend(next(csv.reader(file), []))
 

@@ -7,6 +7,7 @@ fit is set up again, as a spare does it for the first time, and as Lightning doe
 import contextlib
 import gc
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from fabric_pg._lightning.blueprint import Blueprint
 from fabric_pg._lightning.cadence import Cadence
 from fabric_pg._lightning.fit_start import FitHistory, Start
 from fabric_pg._lightning.hook import Hook, Plugin, Replacements, hooks_installed, internal
+from fabric_pg._lightning.rewind import Rewind
 from fabric_pg._lightning.trainer_data import TrainingData
 from fabric_pg._lightning.trainer_state import TrainerState
 from fabric_pg._patches.table import Patch
@@ -51,10 +53,13 @@ class RestartingFit:
         self._history = FitHistory(runtime, trainer, self._data)
         self._cadence = Cadence(runtime.settings.commit_every)
         self._blueprint: Blueprint | None = None
-        self._strategy_arguments = dict(getattr(trainer.strategy, "kwargs", {}))
+        self._rewind: Rewind | None = None
+        # The one run of the loop that is the training itself. Any other is a tuner's trial.
+        self._awaits_loop = self._is_in_trial = False
         self._first_error: Exception | None = None
         # Until training has ended, or an error is on its way out.
         self._may_retry = True
+        self._has_trained = False
         # These two hold from a recovery until the first batch after it.
         self._start = Start()
         self._is_in_place = False
@@ -65,6 +70,7 @@ class RestartingFit:
             Patch.RESTORE_MODULES: self._restore_modules,
             Patch.RUN_STAGE: self._train,
             Patch.SANITY_CHECK: lambda hook: None if self._start.restoration else hook.original(),
+            Patch.FIT_LOOP: self._run_loop,
             Patch.TRAIN_START: lambda hook: None if self._is_in_place else hook.original(),
             Patch.EPOCH_START: self._start_epoch,
             Patch.FIRST_BATCH: self._before_first_batch,
@@ -97,6 +103,7 @@ class RestartingFit:
         while True:
             try:
                 self._resume_in_place() if self._is_in_place else self._history.share_versions()
+                self._awaits_loop = True
                 hook.original()
                 self._commits.settle()
                 self._runtime.fence.wait()
@@ -104,12 +111,14 @@ class RestartingFit:
                 self._may_retry = False
                 return
             except Exception as error:
-                self._recover_or_raise(error, can_stay_in_place)
+                # Before its first batch, a rank may not have been through the hooks that start training.
+                self._recover_or_raise(error, can_stay_in_place and self._has_trained)
             if not self._is_in_place:
                 raise _SetUpAgain
 
     def _recover_or_raise(self, error: Exception, can_stay_in_place: bool) -> None:
-        if not self._may_retry:
+        # A tuner that is interrupted leaves its own settings in the Trainer.
+        if not self._may_retry or self._is_in_trial:
             raise error
         self._may_retry = False
         self._runtime.fence.wait_before_failing()
@@ -151,14 +160,16 @@ class RestartingFit:
         trainer._signal_connector.register_signal_handlers()
 
     def _undo_set_up(self) -> None:
-        strategy, self._is_in_place = self._trainer.strategy, False
+        strategy = self._trainer.strategy
+        self._is_in_place = self._has_trained = self._awaits_loop = False
         self._leave_attempt(with_training_bar=True)
         for optimizer in strategy.optimizers:
             optimizer.state.clear()
         strategy.optimizers, strategy.lr_scheduler_configs = [], []
-        if hasattr(strategy, "kwargs"):
-            # FSDP's has made a mesh of a tuple.
-            strategy.kwargs = dict(self._strategy_arguments)
+        if self._rewind is not None:
+            self._rewind()
+        # It is this fit's own.
+        warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
         if self._blueprint is not None:
             self._blueprint.rebuild()
             gc.collect()
@@ -182,6 +193,7 @@ class RestartingFit:
     def _begin_attempt(self, hook: Hook) -> None:
         """The job is open, and none of the program's hooks has run."""
         trainer = self._trainer
+        self._rewind = self._rewind or Rewind(trainer)
         self._start = self._history.choose_start(self._commits, self._blueprint is None or self._blueprint.has_values)
         if self._start.restoration is not None:
             self._start.restoration.load(self._state.progress(), with_generators=False)
@@ -205,6 +217,11 @@ class RestartingFit:
 
     # Training.
 
+    def _run_loop(self, hook: Hook) -> None:
+        self._is_in_trial, self._awaits_loop = not self._awaits_loop, False
+        hook.original()
+        self._is_in_trial = False
+
     def _start_epoch(self, hook: Hook) -> None:
         if not self._is_in_place:
             hook.original()
@@ -215,6 +232,9 @@ class RestartingFit:
 
     def _before_first_batch(self, hook: Hook, *args: Any) -> None:
         hook.original(*args)
+        if self._is_in_trial:
+            return
+        self._has_trained = True
         self._data.begin_epoch()
         if self._start.restoration is not None:
             # Once more, since the hooks that start a fit and an epoch may have changed anything.
@@ -233,7 +253,8 @@ class RestartingFit:
         self._data.end_batch()
         hook.original(*args)
         trainer = self._trainer
-        if hook.target._is_training_done or (trainer.should_stop and trainer.fit_loop._can_stop_early):
+        is_last = hook.target._is_training_done or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+        if is_last or self._is_in_trial:
             return
         # In between, gradients are accumulating.
         if self._cadence.note_step(trainer.global_step):

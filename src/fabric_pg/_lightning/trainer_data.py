@@ -90,16 +90,21 @@ class TrainingData(Part):
         positions = [loaders.position_of(one, self._within(one, batches), True) for one in self._loaders()]
         # Of a stream without a length, the Trainer has read one batch ahead.
         ahead = getattr(self._trainer.fit_loop._data_fetcher, "batches", []) if self.is_essential else []
-        return None, (positions, ahead, self._unread, self._runtime.size)
+        validation = self._trainer.fit_loop.epoch_loop.val_loop._combined_loader
+        flattened = None if validation is None else validation.flattened
+        has_workers = flattened and [getattr(one, "_iterator", None) is not None for one in flattened]
+        return has_workers, (positions, ahead, self._unread, self._runtime.size)
 
     def plan(self, saved: Saved) -> Callable[[], None]:
-        tree = saved.rest()
+        has_workers, tree = saved.outline(), saved.rest()
 
         def load() -> None:
             positions, ahead, self._unread, size = tree()
             for loader in self._loaders():
                 self._runtime.warn_once(loaders.why_not_kept(loader, size != self._runtime.size))
             self._go_to(positions, ahead)
+            if has_workers:
+                self._set_up_validation(has_workers)
 
         return load
 
@@ -110,6 +115,16 @@ class TrainingData(Part):
         fetcher.fetched += self._batches_done()
         if ahead:
             fetcher.batches, fetcher.done = [*ahead, *fetcher.batches], False
+
+    def _set_up_validation(self, has_workers: list[bool]) -> None:
+        """Now, before the generators are restored. Persistent workers draw their seed only when they first start."""
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
+        trainer.validating = True
+        loop.setup_data()
+        trainer.training = True
+        for loader, had_workers in zip(loop._combined_loader.flattened, has_workers, strict=False):
+            if had_workers and getattr(loader, "persistent_workers", False):
+                iter(loader)
 
     def _within(self, loader: Any, batches: int) -> int:
         """A shorter loader of several may be in a later round."""

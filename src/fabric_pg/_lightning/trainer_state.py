@@ -55,6 +55,7 @@ class TrainerState:
         parts |= {("optimizers", at): OptimizerPart(one) for at, one in enumerate(trainer.optimizers)}
         for at, config in enumerate(trainer.lr_scheduler_configs):
             parts["schedulers", at] = Stateful(config.scheduler.state_dict, config.scheduler.load_state_dict, False)
+        parts["limits",] = Stateful(self._get_limits, self._set_limits, is_essential=False)
         return parts | {("logged",): _LoggedValues(trainer)}
 
     def drop_later_groups(self) -> None:
@@ -91,21 +92,25 @@ class TrainerState:
             "loops": loops | {"state_dict": {}},
             "groups": [len(optimizer.param_groups) for optimizer in trainer.optimizers],
             "saved_steps": self.saved_steps(),
-            "trainer": {name: getattr(trainer, name) for name in ("accumulate_grad_batches", "should_stop")},
-            # Stochastic weight averaging adds an epoch whenever a fit starts.
-            "fit_loop": {
-                name: getattr(trainer.fit_loop, name) for name in ("max_epochs", "_last_train_dl_reload_epoch")
-            },
+            "should_stop": trainer.should_stop,
+            "reloaded_at": trainer.fit_loop._last_train_dl_reload_epoch,
         }
 
     def _set_progress(self, progress: dict[str, Any]) -> None:
         trainer, self._group_counts = self._trainer, progress["groups"]
         trainer.fit_loop.load_state_dict(progress["loops"])
         self._leave_restart()
-        vars(trainer).update(progress["trainer"])
-        vars(trainer.fit_loop).update(progress["fit_loop"])
+        trainer.should_stop = progress["should_stop"]
+        trainer.fit_loop._last_train_dl_reload_epoch = progress["reloaded_at"]
         for callback, step in zip(trainer.checkpoint_callbacks, progress["saved_steps"], strict=False):
             callback._last_global_step_saved = step
+
+    def _get_limits(self) -> tuple[int, int | None]:
+        """Callbacks change these, and must find the first values when they start."""
+        return self._trainer.accumulate_grad_batches, self._trainer.fit_loop.max_epochs
+
+    def _set_limits(self, limits: tuple[int, int | None]) -> None:
+        self._trainer.accumulate_grad_batches, self._trainer.fit_loop.max_epochs = limits
 
     def _leave_restart(self) -> None:
         """Lightning guesses where a checkpoint was taken. A commit is always between two batches."""

@@ -97,7 +97,11 @@ NAMES = (
         "torch.distributed.fsdp._flat_param.FlatParameter", "_local_shard _numels _params _shard_param_infos", _optional
     ),
     Names("torch.distributed", "_composable_state._module_state_mapping tensor.DTensor._local_tensor"),
-    Names("torch", "amp.GradScaler._per_optimizer_states nn.Module._buffers nn.Module._modules", _optional),
+    Names(
+        "torch",
+        "amp.GradScaler._per_optimizer_states utils.data.DataLoader._iterator nn.Module._buffers nn.Module._modules",
+        _optional,
+    ),
     Names("torch.nn.parallel", "DistributedDataParallel._remove_autograd_hooks"),
     Names("torch.nn.parallel.DistributedDataParallel", "_has_rebuilt_buckets"),
     Names(f"{_NATIVE}.Reducer", "_get_zeros_like_grad_buckets _rebuild_buckets"),
@@ -112,6 +116,7 @@ NAMES = (
     Names(f"{_TRAINER}.loops.training_epoch_loop._TrainingEpochLoop", "_is_training_done _results"),
     Names(f"{_TRAINER}.trainer.connectors.logger_connector.result._ResultMetric", "_defaults _forward_cache"),
     Names(_TRAINER, "callbacks.ModelCheckpoint._last_global_step_saved strategies.DDPStrategy._ddp_comm_state"),
+    Names(_TRAINER, "loops.optimization.automatic._AutomaticOptimization._skip_backward"),
     Names(_TRAINER, "trainer.call._call_lightning_module_hook utilities.CombinedLoader._mode"),
     # For the first NaN, which is looked for only where that can be done.
     Names("torch", "_foreach_norm Tensor._values Tensor._version amp.GradScaler._scale", _optional),

@@ -101,6 +101,7 @@ class Patch(enum.Enum):
     )  # fmt: skip
     RUN_STAGE = "lightning", "trainer._run_stage", "Recovers, and runs the training loop again."
     SANITY_CHECK = "lightning", "trainer._run_sanity_check", "Left out after a restart."
+    FIT_LOOP = "lightning", "trainer.fit_loop.run", "Tells the training from the trials of a tuner."
     TRAIN_START = "lightning", "trainer.fit_loop.on_run_start", "Its hooks are left out if the loop simply goes on."
     EPOCH_START = "lightning", "trainer.fit_loop.on_advance_start", "The same for the epoch that goes on."
     FIRST_BATCH = (

@@ -51,11 +51,12 @@ def find_store_or_job(
     """The store of a job that is about to begin, or the invitation of a running one that has lost this rank."""
     while True:
         found = _serve_unless_invited(rendezvous, address) if rank == 0 else connect_on_thread(rendezvous)
-        store = found if isinstance(found, Store) else None
+        if found is not None and not _has_invitation(found):
+            return found
         # On an error, it was the store of a job that has just ended, or that has lost its rank 0.
         with contextlib.suppress(OSError, DistError):
-            client = (store and tcp_client_of(store)) or connect_to_store(address)
-            if (result := _await_vacancy(runtime, client, rank, size) or store) is not None:
+            client = (found and tcp_client_of(found)) or connect_to_store(address)
+            if (result := _await_vacancy(runtime, client, rank, size) or found) is not None:
                 return result
         clock.sleep(_PAUSE)
 
@@ -115,6 +116,13 @@ def _serve_unless_invited(rendezvous: Callable[[], Store], address: Address) -> 
             next_look = Deadline(2 * _FIRST_LOOK_SECONDS)
     is_taken = serving.error is not None and "address already in use" in str(serving.error).lower()
     return None if is_taken and Deadline(_GRACE_SECONDS).poll_until(is_invited) else serving.result()
+
+
+def _has_invitation(store: Store) -> bool:
+    """If the store is gone already, the launch that follows says whose fault that is."""
+    with contextlib.suppress(DistError):
+        return connect_on_thread(lambda: Invitation.read(tcp_client_of(store) or store)) is not None
+    return False
 
 
 def _await_vacancy(runtime: Runtime, store: Store, rank: int, size: int) -> Invitation | None:

@@ -43,6 +43,8 @@ def opening_with_default_group(runtime: Runtime, device: torch.device, on_seated
         rank, size, address = request.rank, request.size, None
         if runtime.is_open:
             return request.run()
+        if runtime.settings.spares and size > 0:
+            runtime.settings.working_size(size)
         if is_new() and request.uses_environment and size > 1:
             address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
             found = joining.find_store_or_job(runtime, lambda: request.run()[0], address, rank, size)

@@ -102,6 +102,7 @@ class _Procedure:
         self._ended: Generation | None = None
         self._recipes: list[Recipe] = []
         self._is_in_place = False
+        self._is_survivor = membership.is_seated
         self._was_first = membership.members[0] == membership.own_id
         self._timer = RecoveryClock(longest_harmless_pause(runtime.settings.heartbeat_timeout))
         self._standby = contextlib.ExitStack()
@@ -229,7 +230,7 @@ class _Procedure:
         runtime.open(replace(template, rank=rank, size=size, store=store, handover=handover))
         membership.confirm()
         # Loggers and progress bars are set up on rank 0 alone.
-        note = runtime.restarts.note(self._is_in_place and self._was_first == (rank == 0))
+        note = runtime.restarts.note(self._is_in_place and self._was_first == (rank == 0), self._is_survivor)
         try:
             runtime.restarts.merge(reopen(self.generation, runtime.groups, self._recipes, membership, note))
         except BaseException as error:

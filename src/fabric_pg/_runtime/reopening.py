@@ -46,4 +46,4 @@ def reopen(
         if all(digests[recipe] in everyones[rank][0] for rank in ranks):
             table.create(recipe.name, ranks, backend=recipe.backend, timeout=recipe.timeout)
             table.restore_epoch(recipe.name, recipe.epoch)
-    return [row[1] for row in everyones.values()]
+    return [everyones[rank][1] for rank in sorted(everyones)]

@@ -13,6 +13,8 @@ class Restarts:
         self.are_automatic = False
         # Whether every rank can go on where it is in its program, without setting anything up again.
         self.are_in_place = False
+        # The rank that tells of a restart. A spare has not seen its cause.
+        self.first_survivor = 0
 
     def add(self) -> None:
         self.count += 1
@@ -26,9 +28,11 @@ class Restarts:
         finally:
             self.count, self.are_automatic = before
 
-    def note(self, is_in_place: bool) -> list[Any]:
-        return [self.count, is_in_place]
+    def note(self, is_in_place: bool, is_survivor: bool) -> list[Any]:
+        return [self.count, is_in_place, is_survivor]
 
     def merge(self, notes: Iterable[list[Any]]) -> None:
-        counts, in_place = zip(*notes, strict=True)
+        """In the order of the ranks."""
+        counts, in_place, survivors = zip(*notes, strict=True)
         self.count, self.are_in_place = max(counts), all(in_place)
+        self.first_survivor = survivors.index(True) if True in survivors else 0

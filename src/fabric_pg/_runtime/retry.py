@@ -64,7 +64,7 @@ class Retry:
     def log_restart(self) -> None:
         recovery, seconds, self.cause = self._recovery, clock.now() - self._failed_at, None
         assert recovery is not None
-        level = logging.WARNING if recovery.rank == 0 else logging.INFO
+        level = logging.WARNING if recovery.rank == self._runtime.restarts.first_survivor else logging.INFO
         ranks = f"{recovery.world_size} {plural('rank', recovery.world_size)}"
         if self.was_planned:
             log.log(level, "The job has grown to %s, in %.2f s.", ranks, seconds)

@@ -46,18 +46,21 @@ class ModulePart(Part):
             if is_copyable(tensor)
         }
         extras = {name: value for name, value in entries.items() if not capture.has_taken(value)}
-        return (refs, list(extras)), extras
+        return (refs, list(extras), self._caches()), extras
 
     def plan(self, saved: Saved) -> Callable[[], None]:
         entries = {} if self._is_fsdp_1 else self.state_dict()
-        tensors, (refs, extra_names) = self._tensors(), saved.outline()
-        if missing := [name for name, one in tensors.items() if is_copyable(one) and name not in refs]:
+        tensors, (refs, extra_names, caches) = self._tensors(), saved.outline()
+        absent = (name for name, tensor in tensors.items() if is_copyable(tensor) and name not in refs)
+        if missing := sorted(set(absent).difference(self._caches())):
             raise ValueError(f"it has no {missing[0]!r}")
         fills, new = [], {}
         for name, ref in refs.items():
             target, piece = tensors.get(name), saved.piece(ref)
             if is_copyable(target) and saved.fits(ref, target):
                 fills.append(saved.fill(ref, target))
+            elif name in caches:
+                continue
             elif name not in tensors or (is_copyable(target) and isinstance(target, Parameter)):
                 shape = piece.box.whole if piece.box else piece.shape
                 raise ValueError(f"{name!r} was saved with the shape {list(shape)}")
@@ -81,12 +84,20 @@ class ModulePart(Part):
         return load
 
     def _tensors(self) -> dict[str, Any]:
-        """With the buffers that are still None, and without those that no checkpoint has."""
+        """With the buffers that are still None."""
         tensors: dict[str, Any] = dict(self.module.named_parameters())
         for prefix, part in self.module.named_modules():
-            lasting = (name for name in part._buffers if name not in part._non_persistent_buffers_set)
-            tensors |= {f"{prefix}.{name}".lstrip("."): part._buffers[name] for name in lasting}
+            tensors |= {f"{prefix}.{name}".lstrip("."): buffer for name, buffer in part._buffers.items()}
         return tensors
+
+    def _caches(self) -> list[str]:
+        """The buffers that no checkpoint has. One that has grown is left alone: attributes may go with its size."""
+        parts = self.module.named_modules()
+        return [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, part in parts
+            for name in sorted(part._non_persistent_buffers_set)
+        ]
 
     def _put(self, name: str, values: Tensor) -> None:
         """For a lazy parameter, or a buffer that has another shape by now."""
