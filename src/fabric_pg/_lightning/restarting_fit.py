@@ -48,7 +48,7 @@ class RestartingFit:
         self._trainer = trainer
         self._retry = Retry(runtime, runtime.settings.max_restarts)
         self._commits = Commits()
-        self._state = TrainerState(runtime, trainer)
+        self._state = TrainerState(trainer)
         self._data = TrainingData(runtime, trainer)
         self._history = FitHistory(runtime, trainer, self._data)
         self._cadence = Cadence(runtime.settings.commit_every)

@@ -60,10 +60,10 @@ def _parts_of(runtime: Runtime, state: Any) -> dict[Path, Part]:
     return dict(sorted(parts.items(), key=lambda item: item[1].wrapper is None))
 
 
-def parts_of_module(runtime: Runtime, path: Path, wrapper: Module) -> Iterator[tuple[Path, Part]]:
+def parts_of_module(path: Path, wrapper: Module) -> Iterator[tuple[Path, Part]]:
     yield path, (part := ModulePart(wrapper))
     if part.ddp is not None:
-        yield (*path, "<buckets>"), BucketOrder(part.ddp, runtime.shares_memory)
+        yield (*path, "<buckets>"), BucketOrder(part.ddp)
     if (states := MetricStates(part.module)).metrics:
         yield (*path, "<metrics>"), states
 
@@ -80,7 +80,7 @@ def _parts_in(runtime: Runtime, container: Any, prefix: Path) -> Iterator[tuple[
         if is_fabric_loader(value):
             yield path, FabricLoader(value, runtime)
         elif isinstance(value, Module):
-            yield from parts_of_module(runtime, path, getattr(value, "_forward_module", value))
+            yield from parts_of_module(path, getattr(value, "_forward_module", value))
         elif isinstance(value, Optimizer):
             yield path, OptimizerPart(vars(value).get("_optimizer", value))
         elif is_stateful(value) and not isinstance(value, type):

@@ -10,7 +10,6 @@ from torch.distributed import ProcessGroup
 from fabric_pg._lightning.hook import internal
 from fabric_pg._lightning.state import load_scaler, parts_of_module
 from fabric_pg._patches.table import Patch
-from fabric_pg._runtime.runtime import Runtime
 from fabric_pg._state.modules import ModulePart, OptimizerPart
 from fabric_pg._state.parts import Part, Stateful
 from fabric_pg._state.saved import Saved
@@ -25,8 +24,7 @@ _RESULT_STATES = ("value", "cumulated_batch_size", "has_reset", "_forward_cache"
 class TrainerState:
     """It is loaded in stages, since a fit sets up one thing after the other."""
 
-    def __init__(self, runtime: Runtime, trainer: Any) -> None:
-        self._runtime = runtime
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._group_counts: list[int] = []
 
@@ -40,9 +38,7 @@ class TrainerState:
     def model(self, is_in_place: bool = False) -> Parts:
         """With what the module, the data module and the callbacks put in a checkpoint."""
         trainer, load = self._trainer, functools.partial(self._load_checkpoint, is_in_place)
-        parts = (
-            dict(parts_of_module(self._runtime, ("model",), trainer.strategy.model)) | self.progress() | self.modes()
-        )
+        parts = dict(parts_of_module(("model",), trainer.strategy.model)) | self.progress() | self.modes()
         # It may be a rank's own place in its data, for which no other's can stand in.
         if (datamodule := trainer.datamodule) is not None:
             parts["datamodule",] = Stateful(datamodule.state_dict, lambda own: own and datamodule.load_state_dict(own))

@@ -39,7 +39,6 @@ from fabric_pg._runtime.states import TRANSITIONS, State
 from fabric_pg._runtime.world import WorldSpec, on_default_group, on_one_device
 from fabric_pg._state.commits import Commits
 from fabric_pg._transports.protocol import Moment
-from fabric_pg._transports.shm.transport import ShmTransport
 
 T = TypeVar("T")
 
@@ -418,11 +417,6 @@ class Runtime:
     @property
     def can_wait_for_all(self) -> bool:
         return self.is_open_or_failed and self.current.has_gloo
-
-    @property
-    def shares_memory(self) -> bool:
-        """Whether the world's CPU calls go through shared memory."""
-        return self.groups.get(WORLD).transport_name == ShmTransport.name
 
     @property
     def can_commit(self) -> bool:

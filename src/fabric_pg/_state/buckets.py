@@ -18,16 +18,15 @@ _orders: "weakref.WeakKeyDictionary[DistributedDataParallel, list[str]]" = weakr
 class BucketOrder(Part):
     """DDP takes it from its first backward pass, and makes that pass itself in another order.
 
-    So a new DDP model gets a pass of zeros. The sum of two ranks, or over shared memory, needs none.
+    So a new DDP model gets a pass of zeros. The sum of two ranks needs none.
     """
 
     is_essential = False
 
-    def __init__(self, model: DistributedDataParallel, has_shared_memory: bool) -> None:
+    def __init__(self, model: DistributedDataParallel) -> None:
         self._model = model
         self._size = model.process_group.size()
-        is_on_host = has_shared_memory and model.device_type == "cpu"
-        self._matters = self._size > 2 and not (is_on_host or model.static_graph)
+        self._matters = self._size > 2 and not model.static_graph
 
     def save(self, capture: Capture) -> tuple[Any, Any]:
         model = self._model
