@@ -60,7 +60,7 @@ LOADERS = {
 }
 
 
-@pytest.mark.sample("torchdata")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loader_goes_on_in_the_middle_and_at_the_end_of_an_epoch(kind, tmp_path):
     calm, struck = Diary(tmp_path / "calm"), Diary(tmp_path / "struck")

@@ -112,7 +112,7 @@ def test_a_fit_ends_as_if_nothing_had_happened(spares, faults):
         assert spares or outcome.extra["calls"] == expected.extra["calls"]
 
 
-@pytest.mark.sample("1-1")
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "accumulation"), [(1, 1), (0, 4)])
 def test_with_fewer_ranks_it_is_the_same_run_to_rounding(victim, accumulation):
     options = counted(accumulate_grad_batches=accumulation, max_epochs=4)
