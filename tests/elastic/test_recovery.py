@@ -425,7 +425,7 @@ def test_a_standby_store_that_closes_as_it_is_found_is_given_up(monkeypatch):
     assert seconds < 15
 
 
-def test_the_standby_port_is_never_free_during_a_recovery(monkeypatch):
+def test_the_standby_port_is_never_free_during_or_between_recoveries(monkeypatch):
     def work(collective):
         address, end, errors = (
             collective._runtime.current.rendezvous.standby_addresses[collective.rank],
@@ -433,15 +433,19 @@ def test_the_standby_port_is_never_free_during_a_recovery(monkeypatch):
             [],
         )
 
-        def close_and_try_the_port(generation, *arguments, **keywords):
-            end(generation, *arguments, **keywords)
+        def try_the_port():
             with socket.socket() as intruder:
                 errors.append(error_of(lambda: intruder.bind(address))[0].errno)
+
+        def close_and_try_the_port(generation, *arguments, **keywords):
+            end(generation, *arguments, **keywords)
+            try_the_port()
 
         with monkeypatch.context() as patch:
             patch.setattr(Generation, "close", close_and_try_the_port)
             for _ in range(2):
                 after_fault(collective, [1], lambda: 1 / 0)
+                try_the_port()
         return set(errors)
 
     assert on_ranks(work, 2) == [{errno.EADDRINUSE}] * 2

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import time
 
@@ -18,6 +19,7 @@ from models import new_fabric
 from fabric_pg import PeerFailedError, TorchCollective, restartable
 from fabric_pg._elastic.seating import occupants, reseat
 from fabric_pg._process.clock import Deadline
+from fabric_pg._runtime import joining
 from fabric_pg._runtime.mesh import rows_of
 
 
@@ -305,3 +307,29 @@ def test_a_process_of_another_job_is_refused(change, aspect):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_second_process_for_a_living_rank_is_refused(rank):
     assert f"Its rank {rank} is still there" in intrude(dict, after_a_loss=False, rank=rank)
+
+
+@pytest.mark.slow
+def test_the_standby_port_of_a_spare_or_a_newcomer_is_never_free(monkeypatch):
+    faults, take_seat, checks = Faults((1, [1], "kill"), (2, [0], "kill")), joining.take_seat, []
+
+    def try_the_port(membership):
+        with socket.socket() as intruder:
+            checks.append(type(error_of(lambda: intruder.bind(membership.known[membership.own_id].address))[0]))
+
+    def try_and_take_seat(runtime, membership, spec):
+        try_the_port(membership)
+        take_seat(runtime, membership, spec)
+
+    def work(fabric):
+        fabric.collective.restore({})
+        place(fabric, faults)
+        while fabric.collective.world_size < 2:
+            time.sleep(0.05)
+            fabric.collective.commit({})
+        try_the_port(fabric.collective._runtime.membership)
+        return checks
+
+    monkeypatch.setattr(joining, "take_seat", try_and_take_seat)
+    results = results_of(lambda _: new_fabric(3, spares=1).launch(restartable(work)), 3, replaces=1)
+    assert results == [KILLED, KILLED, [OSError] * 2, [OSError] * 2]

@@ -29,15 +29,19 @@ class PortHolder:
     """Keeps a port reserved until it is released or dropped."""
 
     def __init__(self) -> None:
+        self._address: Address | None = None
         self._sockets = contextlib.ExitStack()
         weakref.finalize(self, self._sockets.close)
 
     def hold(self, address: Address) -> None:
-        """It does nothing while the last recovery's leader listens there."""
-        with contextlib.suppress(OSError):
-            self._sockets.enter_context(reserve(address))
+        """Another program may have taken it since it was released. A rank that does not lead can do without."""
+        if address != self._address:
+            with contextlib.suppress(OSError):
+                self._sockets.enter_context(reserve(address))
+                self._address = address
 
     def release(self) -> None:
+        self._address = None
         self._sockets.close()
 
 

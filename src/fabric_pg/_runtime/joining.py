@@ -78,21 +78,22 @@ def _open_with_spares(runtime: Runtime, spec: WorldSpec) -> None:
     founding = runtime.current
     membership, spec, network = founding.rendezvous.membership(), founding.spec, founding.network
     assert network is not None
-    runtime.close()
-    _take_seat(runtime, membership, spec, network.choice)
+    with reserve(membership.known[membership.own_id].address):
+        runtime.close()
+        _take_seat(runtime, membership, spec, network.choice)
 
 
 def _join(runtime: Runtime, spec: WorldSpec, invitation: Invitation) -> None:
     """Stand by for the running job, and return as one of its ranks."""
     binding, host = _choose_binding(runtime, invitation)
-    with reserve(Address(host, 0)) as holder:
-        own = Member(ProcessId.of_this_process(), Address(host, holder.getsockname()[1]))
     charter = invitation.charter
     own_id = spec.rank + charter.launched * (1 + secrets.randbelow(1 << 32))
-    membership = Membership(own_id, invitation.known | {own_id: own}, charter, invitation.seats)
-    membership.adopt(invitation.generation, invitation.seats, ())
     log.warning("This process joins the running job in place of its lost rank %d, and stands by.", spec.rank)
-    _take_seat(runtime, membership, replace(spec, store=None), binding)
+    with reserve(Address(host, 0)) as holder:
+        own = Member(ProcessId.of_this_process(), Address(host, holder.getsockname()[1]))
+        membership = Membership(own_id, invitation.known | {own_id: own}, charter, invitation.seats)
+        membership.adopt(invitation.generation, invitation.seats, ())
+        _take_seat(runtime, membership, replace(spec, store=None), binding)
 
 
 def _take_seat(runtime: Runtime, membership: Membership, spec: WorldSpec, network: Binding | Cause) -> None:

@@ -25,7 +25,7 @@ from fabric_pg._elastic.recovery_clock import RecoveryClock
 from fabric_pg._elastic.spare import stand_by
 from fabric_pg._elastic.standby_store import connect_to_store
 from fabric_pg._errors import CollectiveError
-from fabric_pg._network.ports import Address, reserve
+from fabric_pg._network.ports import Address
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log
 from fabric_pg._process.threads import Task
@@ -105,7 +105,6 @@ class _Procedure:
         self._is_survivor = membership.is_seated
         self._was_first = membership.members[0] == membership.own_id
         self._timer = RecoveryClock(longest_harmless_pause(runtime.settings.heartbeat_timeout))
-        self._standby = contextlib.ExitStack()
         self._patience = min(timeout, runtime.settings.heartbeat_timeout or math.inf)
         shape = runtime.elastic_mesh(len(membership.seats))
         rules = Rules(
@@ -118,7 +117,6 @@ class _Procedure:
             functools.partial(mesh.explain_misfit, shape),
         )
         self._election = Election(membership, self._timer, rules, runtime.reception.pause())
-        self._standby.callback(self._election.close)
 
     @property
     def generation(self) -> Generation:
@@ -129,10 +127,7 @@ class _Procedure:
         """`error` is the exception being handled."""
         membership, former, self._is_in_place = self._membership, self.generation.spec, is_in_place
         with self.generation.supervisor.keeping_stop_signals():
-            # The generation that ends releases the port, and any program's next connection could be given it.
-            self._hold_port()
             cause = self._end_generation(error)
-            self._hold_port()
             self._require_working_device()
             self._recipes = recipes_of(self._runtime.groups, former.seats, kept_groups)
             self._open_next(cause, former.member_ids)
@@ -141,7 +136,6 @@ class _Procedure:
         return Recovery(membership.generation, ranks, spec.rank, spec.size, cause.error())
 
     def take_seat(self) -> None:
-        self._hold_port()
         if self._membership.is_seated:
             assert self._template.store is not None
             self._open_on(self._template.store)
@@ -149,13 +143,8 @@ class _Procedure:
             self._open_next(None, [])
 
     def close(self) -> None:
-        self._standby.close()
+        self._election.close()
         self._timer.stop()
-
-    def _hold_port(self) -> None:
-        """It is in use while the last recovery's leader listens there. A rank that does not lead can do without."""
-        with contextlib.suppress(OSError):
-            self._standby.enter_context(reserve(self._membership.known[self._membership.own_id].address))
 
     def _end_generation(self, error: BaseException | None) -> Cause:
         generation, failure = self.generation, self.generation.control.failure

@@ -160,8 +160,10 @@ class Runtime:
         if self.generation is None or self.is_in_forked_child:
             return
         was_open = self.is_open
-        # The next run of a sweep recovers from a failure, however much later. Its port must not be given away.
-        address = self._standby_address() if was_open and self.is_attached and self.can_recover else None
+        # The next run of a sweep recovers from a failure, however much later.
+        may_recover = self.is_attached or self.recovery_timeout is not None
+        if was_open and may_recover and self.can_recover:
+            self._standby_port.hold(self._standby_address())
         self._enter(State.CLOSED)
         try:
             if self.failure is None and error is None:
@@ -169,14 +171,10 @@ class Runtime:
                 self.commits = Commits()
             if self.recovery_timeout is None or (self.failure is None and error is None):
                 self._close_reception(error)
-            if address is not None:
-                self._standby_port.hold(address)
             self.generation.close(error, is_done, is_exiting)
         finally:
-            if self.failure is None:
+            if self.failure is None or not may_recover:
                 self._standby_port.release()
-            elif address is not None:
-                self._standby_port.hold(address)
             # A recovery must not lose the request.
             self.is_stop_requested &= self.failure is not None or not was_open
 
@@ -212,6 +210,7 @@ class Runtime:
             raise self.why_not_open()
         with self.opening_lock, self.expecting_recovery(timeout):
             self.membership = joined or self.membership or self.current.rendezvous.membership()
+            self._standby_port.hold(self._standby_address())
             own_group = self.own_group
             self.has_joined_late |= not self.membership.is_seated
             self.reception = self.reception if joined is None else Reception()
@@ -220,6 +219,7 @@ class Runtime:
             finally:
                 if not self.is_open:
                     self.reception.close("it could not recover.")
+                    self._standby_port.release()
                 # Even after a failure: calls that were meant for some of the ranks must never go to all.
                 self.own_group = own_group if kept_groups is None or own_group in kept_groups else WORLD
                 self._enter_if_still(State.RECOVERING, State.CLOSED)
@@ -233,7 +233,6 @@ class Runtime:
     def _start_generation(self, spec: WorldSpec) -> None:
         last, settings = self.generation, self.settings
         self.end_rescue()
-        self._standby_port.release()
         if self.is_in_forked_child:
             # The generation is the parent's, and stays open there.
             self._enter(State.CLOSED)
@@ -244,7 +243,10 @@ class Runtime:
                 spec = replace(spec, handover=last.hand_over(self.membership, lacks_default_group=False))
             else:
                 self.membership = None
-        if self.membership is not None:
+        if self.membership is None:
+            self._standby_port.release()
+        else:
+            self._standby_port.hold(self._standby_address())
             settings = settings.renumbered(self.membership.ranks_in, len(self.membership.seats))
         on_exit = functools.partial(self.close, is_done=True, is_exiting=True)
         spec = spec.for_this_attempt(settings.warn_after)
