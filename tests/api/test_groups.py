@@ -136,6 +136,7 @@ def test_each_wrong_name_has_its_error_and_lists_what_exists():
     assert on_ranks(work, 2, groups={"kept": [0, 1]}) == [(11, ["world", "node"])] * 2
 
 
+@pytest.mark.slow
 def test_fifty_groups_leave_nothing_while_their_handles_remain():
     def work(collective):
         before, handles = Resources.now(), []

@@ -91,7 +91,7 @@ def test_every_way_to_find_the_store_leaves_nothing(way, tmp_path):
     assert in_processes(work, 2) == [(2, "tcp", True, False)] * 2
 
 
-@pytest.mark.sample("one-port")
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_store", [True, False], ids=["one-store", "one-port"])
 def test_twenty_cycles_with_a_late_rank(shared_store):
     def work(rank):
@@ -118,6 +118,7 @@ def test_ranks_compare_their_settings():
         assert "mesh={'b': 3}" in str(error)
 
 
+@pytest.mark.sample("0")
 @pytest.mark.parametrize("absent", [0, 1])
 def test_setup_names_the_rank_that_never_comes(absent):
     def work(rank):

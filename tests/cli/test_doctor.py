@@ -175,6 +175,7 @@ def test_a_host_that_was_slow_for_a_moment_is_not_blamed(cluster, monkeypatch):
     assert (problems, report["ranks"][2]["megabytes_per_second"] > 10) == ([], True)
 
 
+@pytest.mark.slow
 def test_the_host_that_is_slow(cluster):
     throttle(cluster, "c")
     ((ranks, what),), report = across(cluster, "abc")

@@ -46,6 +46,7 @@ def test_the_warning_shows_a_cycle_and_the_timeout_spares_a_bystander(caplog):
         assert "cycle: 0 -> 1 -> 0" in warning or "cycle: 1 -> 0 -> 1" in warning
 
 
+@pytest.mark.sample("backward")
 @pytest.mark.parametrize("wait", ["barrier", "backward"])
 def test_a_long_wait_in_lightning_warns_too(wait, caplog):
     def train(fabric):

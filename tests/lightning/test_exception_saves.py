@@ -129,6 +129,7 @@ def test_the_last_whole_step_is_saved(strategy, rank, hook, tmp_path):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_a_sharded_model_on_the_cpu_is_saved(tmp_path):
     errors = fit_until_fault(tmp_path, "fsdp2", lambda: 1 / 0, make_trainer=new_trainer)
     assert errors == [PeerFailedError, ZeroDivisionError]

@@ -68,6 +68,7 @@ def test_lightning_cli(strategy, tmp_path):
     )
 
 
+@pytest.mark.sample("ddp_spawn")
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_an_exception_aborts_all_ranks_and_fails_the_program(strategy, tmp_path):
     code, output = python(FABRIC, strategy, "raise", cwd=tmp_path)

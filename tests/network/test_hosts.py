@@ -81,6 +81,7 @@ def test_training_equals_one_process(cluster, launcher):
         assert [json.loads(line) for line in re.findall("^seen (.*)", output, re.M)] == [expected] * 2
 
 
+@pytest.mark.sample("a-4")
 @pytest.mark.parametrize(("main", "family"), [("a", 4), (address_of("a"), 4), (address_of("a", 6), 6)])
 def test_hosts_whose_names_lead_to_loopback_connect_by_the_route(cluster, main, family):
     found = unwrap(cluster.endings(lambda _: use_all_groups(launch("aabb")), "aabb", main))

@@ -62,12 +62,14 @@ def test_the_package_has_no_upper_bound():
     assert set(re.findall(r"[<>=~!]+(?=\d)", requirements)) == {">="}
 
 
+@pytest.mark.sample("2.9.1")
 @pytest.mark.parametrize("version", [f"{TESTED['torch']}.9+cu130", f"{TESTED['torch']}.0a0+git1234", "2.9.1"])
 def test_a_tested_version_is_silent_and_has_no_name_looked_up(version, tmp_path):
     program = "import fabric_pg", "fabric_pg.TorchCollective()"
     assert run(tmp_path, torch_is(version), "del L.Trainer._run", *program) == (0, "")
 
 
+@pytest.mark.sample("both")
 @pytest.mark.parametrize(
     ("fake", "named"),
     [
@@ -94,7 +96,7 @@ def test_the_import_is_silent_even_if_a_name_is_missing(tmp_path):
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
 
 
-@pytest.mark.sample("ddp")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "launcher"),
     [("ddp", ()), ("ddp_spawn", ()), ("ddp_fork", ()), ("ddp", (*TORCHRUN, "--local-addr=127.0.0.1"))],
