@@ -1,7 +1,6 @@
 """`recover()`, with real faults."""
 
 import ctypes
-import errno
 import gc
 import multiprocessing
 import os
@@ -16,7 +15,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from harness import Resources, die, endings_of, error_of, event, freeze, in_processes, on_ranks, soon, stay_away
+from harness import (
+    Resources,
+    die,
+    endings_of,
+    error_of,
+    event,
+    freeze,
+    in_processes,
+    is_taken,
+    on_ranks,
+    soon,
+    stay_away,
+)
 
 from fabric_pg import AbortedError, CollectiveError, GroupClosedError, PeerFailedError, TorchCollective
 from fabric_pg._c10d.stores import tcp_client_of
@@ -427,28 +438,24 @@ def test_a_standby_store_that_closes_as_it_is_found_is_given_up(monkeypatch):
 
 def test_the_standby_port_is_never_free_during_or_between_recoveries(monkeypatch):
     def work(collective):
-        address, end, errors = (
+        address, end, checks = (
             collective._runtime.current.rendezvous.standby_addresses[collective.rank],
             Generation.close,
             [],
         )
 
-        def try_the_port():
-            with socket.socket() as intruder:
-                errors.append(error_of(lambda: intruder.bind(address))[0].errno)
-
         def close_and_try_the_port(generation, *arguments, **keywords):
             end(generation, *arguments, **keywords)
-            try_the_port()
+            checks.append(is_taken(address))
 
         with monkeypatch.context() as patch:
             patch.setattr(Generation, "close", close_and_try_the_port)
             for _ in range(2):
                 after_fault(collective, [1], lambda: 1 / 0)
-                try_the_port()
-        return set(errors)
+                checks.append(is_taken(address))
+        return set(checks)
 
-    assert on_ranks(work, 2) == [{errno.EADDRINUSE}] * 2
+    assert on_ranks(work, 2) == [{True}] * 2
 
 
 def test_bad_calls():

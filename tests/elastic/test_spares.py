@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import sys
 import time
 
@@ -10,7 +9,7 @@ import lightning as L
 import psutil
 import pytest
 from elastic import DISMISSED, FORK, KILLED, Faults, launch, results_of
-from harness import die, error_of, event, in_processes
+from harness import die, error_of, event, in_processes, is_taken
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from insight import warnings_logged
@@ -313,12 +312,8 @@ def test_a_second_process_for_a_living_rank_is_refused(rank):
 def test_the_standby_port_of_a_spare_or_a_newcomer_is_never_free(monkeypatch):
     faults, take_seat, checks = Faults((1, [1], "kill"), (2, [0], "kill")), joining.take_seat, []
 
-    def try_the_port(membership):
-        with socket.socket() as intruder:
-            checks.append(type(error_of(lambda: intruder.bind(membership.known[membership.own_id].address))[0]))
-
     def try_and_take_seat(runtime, membership, spec):
-        try_the_port(membership)
+        checks.append(is_taken(membership.own.address))
         take_seat(runtime, membership, spec)
 
     def work(fabric):
@@ -327,9 +322,8 @@ def test_the_standby_port_of_a_spare_or_a_newcomer_is_never_free(monkeypatch):
         while fabric.collective.world_size < 2:
             time.sleep(0.05)
             fabric.collective.commit({})
-        try_the_port(fabric.collective._runtime.membership)
-        return checks
+        return [*checks, is_taken(fabric.collective._runtime.membership.own.address)]
 
     monkeypatch.setattr(joining, "take_seat", try_and_take_seat)
     results = results_of(lambda _: new_fabric(3, spares=1).launch(restartable(work)), 3, replaces=1)
-    assert results == [KILLED, KILLED, [OSError] * 2, [OSError] * 2]
+    assert results == [KILLED, KILLED, [True] * 2, [True] * 2]

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import re
-import socket
 import sys
 import time
 from unittest import mock
@@ -21,6 +20,7 @@ from harness import (
     error_of,
     free_port,
     in_processes,
+    is_taken,
 )
 from models import QUIET
 from running import python
@@ -139,18 +139,12 @@ def test_a_sweep_goes_on_after_a_rank_was_freed_from_a_call_of_torchs(kind):
 
 
 def test_the_standby_port_stays_reserved_between_a_failed_run_and_the_next():
-    def is_free(address):
-        with socket.socket() as other, contextlib.suppress(OSError):
-            other.bind(address)
-            return True
-        return False
-
     def sweep(rank):
         plugins = [TorchCollective()]
         error_of(lambda: fit(plugins, prune if rank else lambda: dist.all_reduce(torch.ones(1))))
-        return plugins[0].status().failure is not None, is_free(plugins[0]._runtime._standby_address())
+        return plugins[0].status().failure is not None, is_taken(plugins[0]._runtime._standby_address())
 
-    assert in_processes(sweep, 2) == [(True, False)] * 2
+    assert in_processes(sweep, 2) == [(True, True)] * 2
 
 
 def test_ranks_that_raise_out_of_step_do_not_pair_their_next_calls():

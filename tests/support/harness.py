@@ -1,6 +1,7 @@
 """Ways to start ranks, and the leak check."""
 
 import contextlib
+import errno
 import functools
 import gc
 import multiprocessing
@@ -115,6 +116,16 @@ def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
         return listener.getsockname()[1]
+
+
+def is_taken(address):
+    """Whether another program would be refused the port."""
+    with socket.socket() as other:
+        try:
+            other.bind(address)
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
 
 
 def endings_of_processes(fn, world_size, deadline=DEADLINE):

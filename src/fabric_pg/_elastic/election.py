@@ -71,7 +71,7 @@ class Election:
         """Adopt the next generation. Returns its store on the rank that hosts it, and else its address."""
         membership = self._membership
         self._suspects, self._waited, start = set(suspects), 0.0, self._timer.running_time
-        next_store = NextStore(membership.known[membership.own_id].address)
+        next_store = NextStore(membership.own.address)
         with contextlib.closing(next_store), contextlib.closing(self._followers):
             self._port = next_store.port
             while (decision := self._step()) is None:
@@ -139,7 +139,7 @@ class Election:
         membership, rules = self._membership, self._rules
         memberships = membership.unconfirmed | {frozenset(membership.members)}
         dead, suspects = sorted(membership.dead), sorted(self._suspects.union(exited))
-        limits, own = (rules.min_ranks, rules.wants_to_stop()), membership.known[membership.own_id]
+        limits, own = (rules.min_ranks, rules.wants_to_stop()), membership.own
         spares = sorted(membership.spares)
         return Ballot(membership.generation, memberships, dead, suspects, *limits, self._port, spares, False, own)
 
@@ -152,8 +152,7 @@ class Election:
 
     def _lead(self, own: Ballot, exited: list[int]) -> Notice | None:
         membership, members = self._membership, frozenset(self._membership.members)
-        address = membership.known[membership.own_id].address
-        leader = self._leader = self._leader or Leader(address, membership.charter.token)
+        leader = self._leader = self._leader or Leader(membership.own.address, membership.charter.token)
         if leader.notice.ballot_key is None:
             leader.take_ballots(Notice.of(membership))
             self._leading_since = self._waited

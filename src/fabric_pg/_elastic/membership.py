@@ -57,6 +57,10 @@ class Membership:
         self.is_left_out = False
 
     @property
+    def own(self) -> Member:
+        return self.known[self.own_id]
+
+    @property
     def former_members(self) -> set[int]:
         return self.known.keys() - set(self.members) - self.spares
 
@@ -114,5 +118,5 @@ class Membership:
 
     def note_deaths(self, exited: Iterable[int]) -> None:
         """A process at another address may have been cut off from this one, and have continued before it exited."""
-        own_host = self.known[self.own_id].address.host
+        own_host = self.own.address.host
         self.dead.update(id_ for id_ in exited if self.known[id_].address.host == own_host)

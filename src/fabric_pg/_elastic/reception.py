@@ -64,7 +64,7 @@ class Reception:
         if not (expects_spares or lost.difference(membership.processes.exited(lost))):
             self._stop()
         elif is_first and expects_spares:
-            self._leader = leader or Leader(membership.known[membership.own_id].address, membership.charter.token)
+            self._leader = leader or Leader(membership.own.address, membership.charter.token)
             self._leader.announce(Notice.of(membership, port=0))
             self._tasks.append(Task("reception", lambda: self._count_spares(self._stopped)))
         if membership.charter.main_address is not None and self.takes_newcomers:

@@ -24,7 +24,7 @@ class Dismissed(SystemExit):
 
 def stand_by(membership: Membership, patience: float, store_timeout: float) -> Store | Address:
     """Returns like `Election.hold`. The job counts as gone if no rank has answered for `patience`."""
-    own, timer = membership.known[membership.own_id], PauseDetector()
+    own, timer = membership.own, PauseDetector()
     heard_at = looked_at = 0.0
     with (
         contextlib.closing(NextStore(own.address)) as next_store,

@@ -78,7 +78,7 @@ def _open_with_spares(runtime: Runtime, spec: WorldSpec) -> None:
     founding = runtime.current
     membership, spec, network = founding.rendezvous.membership(), founding.spec, founding.network
     assert network is not None
-    with reserve(membership.known[membership.own_id].address):
+    with reserve(membership.own.address):
         runtime.close()
         _take_seat(runtime, membership, spec, network.choice)
 

@@ -263,7 +263,7 @@ class Runtime:
     def _standby_address(self) -> Address:
         if self.membership is None:
             return self.current.rendezvous.standby_addresses[self.rank]
-        return self.membership.known[self.membership.own_id].address
+        return self.membership.own.address
 
     # What it is now.
 
