@@ -206,7 +206,8 @@ def test_bench(rival, tmp_path):
     code, output = python("-m", "fabric_pg", "bench", *arguments, cwd=tmp_path, **variables)
     assert code == 0, output
     found = json.JSONDecoder().raw_decode(output[output.index("{\n") :])[0]
-    assert (found["transport"], len(found["rows"])) == ("shm", 17)
+    assert (found["transport"], len(found["rows"])) == ("shm", 24)
     for row in found["rows"]:
-        assert row["microseconds"].keys() - {"local_add"} == {"fabric_pg", "gloo", rival} - {"no-mpi"}
+        rivals = {"gloo", "mpi"} if rival == "mpi" and row["op"] != "new_shape" else {"gloo"}
+        assert row["microseconds"].keys() - {"local_add"} == {"fabric_pg", *rivals}
         assert min(row["microseconds"].values()) > 0

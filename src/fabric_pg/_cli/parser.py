@@ -22,8 +22,13 @@ examples:
   srun fabric-pg doctor --json"""
 _BENCH = """\
 Time each collective on this host, in turns with raw Gloo and, if mpi4py is installed, with MPI.
-It starts its own ranks. A size is that of one tensor, also where a call takes one for each rank."""
-_OPS = "barrier broadcast all_reduce reduce all_gather gather scatter reduce_scatter all_to_all"
+It starts its own ranks. A size is that of one tensor, also where a call takes one for each rank.
+The collectives block, and repeat. ping_pong is a send and a recv, async and new_shape are an all_reduce
+with async_op and with a shape not seen before, and mean is that of a Python float."""
+_OPS = (
+    "barrier broadcast all_reduce reduce all_gather gather scatter reduce_scatter all_to_all "
+    "ping_pong async new_shape mean"
+)
 _TRANSPORTS = "auto, shm, tcp, tcp_tls, uv or ibverbs"
 _RUN = """\
 Run a command, with a TorchCollective added to every Fabric and Trainer in it that has none.

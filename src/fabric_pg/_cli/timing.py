@@ -35,7 +35,7 @@ def measure(task: Task, mpi: Any, collective: TorchCollective) -> dict[str, Any]
             "microseconds": _take_turns(for_operation(op, size, collective, mpi), task, collective),
         }
         for op in task.ops
-        for size in ([0] if op == "barrier" else task.sizes)
+        for size in ([0] if op in ("barrier", "mean") else task.sizes)
     ]
     library = None if mpi is None else mpi.Get_library_version().partition(",")[0].strip()
     return {"ranks": collective.world_size, "transport": collective.transport, "mpi": library, "rows": rows}
