@@ -95,7 +95,7 @@ def test_there_is_one_clock_and_one_place_that_starts_threads():
 
     assert users("threading.Thread", "threading.Timer") == {"_process.threads"}
     # The transports spin for microseconds, and `testing` compares times between processes.
-    others = {"_transports.shm.transport", "_transports.gloo.tree", "testing._ranks"}
+    others = {"_transports.shm.transport", "_transports.p2p.mailbox", "testing._ranks"}
     assert users("time.monotonic", "time.sleep") == {"_process.clock", *others}
 
 

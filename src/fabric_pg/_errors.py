@@ -59,3 +59,11 @@ class GroupClosedError(GroupError):
 
 class NotAMemberError(GroupError):
     """This rank is not in the group."""
+
+
+def nested_call_error() -> RuntimeError:
+    return RuntimeError(
+        "This collective call was made while the same thread is inside another, as happens in a signal handler. "
+        "The two could wait for each other. Let the handler set a flag or call `request_stop()`, and make the call "
+        "in the training loop."
+    )

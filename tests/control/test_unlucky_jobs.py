@@ -228,7 +228,7 @@ LIMITS = [
     pytest.param(limit_threads, marks=pytest.mark.skipif(os.geteuid() != 0, reason="needs a user of its own")),
 ]
 MAKERS = {
-    "ours": lambda it, index: it.groups.create(str(index), [0, 1]).barrier(),
+    "ours": lambda it, index: dist.barrier(it.groups.create(str(index), [0, 1]).group),
     "torch's": lambda it, index: dist.barrier(dist.new_group([0, 1])),
 }
 
@@ -252,7 +252,7 @@ def test_running_out_names_the_rank_and_the_limit(limit, room, maker):
         assert ("rank 1" in message.lower(), shared.value.decode() in message) == (True, True), message
 
 
-@pytest.mark.parametrize("room", [1, 4, 8])
+@pytest.mark.parametrize("room", [1, 2, 3])
 @pytest.mark.parametrize("limit", LIMITS)
 def test_running_out_at_launch_is_told_to_all(limit, room):
     def work(rank):

@@ -131,7 +131,7 @@ def test_the_state_of_a_16_bit_model_is_not_rounded():
 
 def bytes_sent(collective, call):
     def total():
-        return sum(comm.counters.bytes for comm in collective._runtime.current._comms())
+        return sum(comm.totals().bytes for comm in collective._runtime.current._comms())
 
     before = total()
     call()

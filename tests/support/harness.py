@@ -231,6 +231,6 @@ def fake(function, replacement):
 
 
 def exchanges(group, call):
-    before = group._comm().counters.calls
+    before = group._comm().totals().calls
     call()
-    return group._comm().counters.calls - before
+    return group._comm().totals().calls - before

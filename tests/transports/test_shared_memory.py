@@ -63,14 +63,14 @@ def test_across_hosts_it_cannot_be_insisted_on(cluster):
 
 def test_a_full_folder_means_gloo(cluster):
     def work(rank):
-        # In the rank's own mount namespace. There is room for the first two groups.
+        # In the rank's own mount namespace. There is room for the messages and the first two groups.
         subprocess.run(["mount", "--bind", cluster.folder / "small", "/dev/shm"], check=True)
         with TorchCollective(groups={"third": [0, 1]}).setup(backend="gloo") as collective:
             totals = [group.all_reduce(torch.ones(500_000)).sum().item() for group in collective.groups.values()]
             return [group.transport for group in collective.groups.values()], totals, os.listdir("/dev/shm")
 
     (small := cluster.folder / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={5 * native.REGION_BYTES}", "tmpfs", small], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={7 * native.REGION_BYTES}", "tmpfs", small], check=True)
     try:
         assert [it.value for it in cluster.endings(work, "aa")] == [(["shm", "shm", "tcp"], [1e6] * 3, [])] * 2
     finally:
@@ -83,7 +83,7 @@ def test_segments_are_private_small_reserved_and_nameless():
         facts = [path.stat() for path in segments()]
         return [(it.st_mode & 0o777, it.st_nlink, it.st_size <= min(it.st_blocks * 512, 3 << 20)) for it in facts]
 
-    assert on_ranks(work, 3) == [[(0o600, 0, True)] * 2] * 3
+    assert on_ranks(work, 3) == [[(0o600, 0, True)] * 3] * 3
 
 
 def test_a_killed_member_is_noticed_without_the_monitor():

@@ -6,17 +6,22 @@ from conformance import check_cases, random_cases
 from harness import error_of, on_ranks
 
 from fabric_pg import MismatchError
-from fabric_pg._transports.gloo.tree import _place_in_tree
+from fabric_pg._transports.tree.shape import place_of
 
 
-@pytest.mark.parametrize("size", [1, 2, 9, 10, 73, 74, 1000])
-def test_walking_the_tree_meets_every_rank_in_order(size):
-    def walk(rank, parent):
-        own_parent, subtrees = _place_in_tree(rank, size)
-        assert (own_parent, len(subtrees) <= 8) == (parent, True)
-        return [rank, *(below for ranks in subtrees for below in walk(ranks.start, rank))]
+@pytest.mark.parametrize("per_host", [1, 3])
+@pytest.mark.parametrize("count", [1, 2, 9, 10, 73, 74, 300])
+def test_walking_the_tree_meets_every_member_once_and_only_leaders_leave_their_host(count, per_host):
+    hosts = [list(range(first, count * per_host, count)) for first in range(count)]
 
-    assert walk(0, None) == list(range(size))
+    def walk(member, parent):
+        place = place_of(member, hosts)
+        abroad = [child for child in place.children if child % count != member % count]
+        assert (place.parent, len(abroad) <= 8, max(abroad, default=0) < count) == (parent, True, True)
+        return [member, *(below for child in place.children for below in walk(child, member))]
+
+    twin = place_of(0, hosts).twin
+    assert sorted(walk(0, None) + (walk(twin, None) if twin else [])) == list(range(count * per_host))
 
 
 @pytest.mark.sample("tcp")

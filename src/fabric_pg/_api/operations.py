@@ -16,8 +16,7 @@ from fabric_pg._c10d.tables import is_registered
 from fabric_pg._comm.atomicity import Stage, all_or_nothing, complete, progress
 from fabric_pg._comm.plan import Plan
 from fabric_pg._comm.plan_cache import PlanCache, Replay
-from fabric_pg._comm.work import Work, finished_work
-from fabric_pg._compat import FORWARD_AD, PROFILER, count_dispatch_modes, is_jit_tracing
+from fabric_pg._comm.work import FinishedWork, Work
 from fabric_pg._lightning.interface import CollectibleGroup, Collective
 from fabric_pg._ops import in_place, objects
 from fabric_pg._ops.reductions import as_reduction
@@ -44,24 +43,30 @@ class Operations(ByValue, Collective):
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
     ) -> T | Work[T]:
         # Each call of a Python function here would add a tenth to the time of a small exchange.
-        if not (
-            is_dynamo_compiling()
-            or (plan_cache := self._plan_cache) is None
-            or async_op
-            or PROFILER._is_profiler_enabled
-            # Under these, a tensor that looks like an earlier one may have to be refused.
-            or FORWARD_AD._current_level >= 0
-            or is_jit_tracing()
-            or count_dispatch_modes()
-            or progress.stage is _EXCHANGING
-        ):
+        if not (is_dynamo_compiling() or (plan_cache := self._plan_cache) is None or progress.stage is _EXCHANGING):
             try:
-                if (result := plan_cache.run(plan, arguments, timeout)) is not _MISS:
-                    return plan_cache.finish() if result is _UNFINISHED else result  # type: ignore[no-any-return]
+                if not async_op:
+                    if (result := plan_cache.run(plan, arguments, timeout)) is not _MISS:
+                        return plan_cache.finish() if result is _UNFINISHED else result  # type: ignore[no-any-return]
+                elif (result := plan_cache.start(plan, arguments, timeout)) is not _MISS:
+                    return plan_cache.finish_later() if result is _UNFINISHED else FinishedWork(result)
             except BaseException as error:
                 plan_cache.note_interruption(error)
                 raise
         return self._run_collective(plan, arguments, timeout, async_op)
+
+    def _run_message(
+        self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
+    ) -> T | Work[T]:
+        plan_cache = None if is_dynamo_compiling() or async_op else self._plan_cache
+        if plan_cache is not None and progress.stage is not _EXCHANGING:
+            try:
+                if (result := plan_cache.run_message(plan, arguments, timeout)) is not _MISS:
+                    return result  # type: ignore[no-any-return]
+            except BaseException as error:
+                plan_cache.note_interruption(error)
+                raise
+        return self._run_p2p(plan, arguments, timeout, async_op)
 
     def _plan_and_run(
         self, plan: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Timeout, async_op: bool
@@ -69,7 +74,7 @@ class Operations(ByValue, Collective):
         comm = self._comm()
         self._plan_cache = comm.plan_cache
         if async_op:
-            return comm.start(lambda: plan(comm, *arguments), timeout)
+            return comm.start(plan, arguments, timeout)
         return comm.exchange_and_cache(plan, arguments, timeout)
 
     _run_collective = operation(_plan_and_run)
@@ -347,7 +352,7 @@ class Operations(ByValue, Collective):
         async_op: bool = False,
     ) -> Work[None] | None:
         """Send `tensor` to one member, who calls `recv` with the same `tag`. Waits until it does."""
-        return self._run_p2p(in_place.send, (tensor, dst, group_dst, tag), timeout, async_op)
+        return self._run_message(in_place.send, (tensor, dst, group_dst, tag), timeout, async_op)
 
     @overload
     def recv(
@@ -382,7 +387,7 @@ class Operations(ByValue, Collective):
         async_op: bool = False,
     ) -> Tensor | Work[Tensor]:
         """Overwrite `tensor` with what `src` sends, or any member if it is left out, and return it."""
-        return self._run_p2p(in_place.recv, (tensor, src, group_src, tag), timeout, async_op)
+        return self._run_message(in_place.recv, (tensor, src, group_src, tag), timeout, async_op)
 
     @overload
     def sendrecv(
@@ -448,8 +453,8 @@ class Operations(ByValue, Collective):
         self, device_ids: list[int] | None = None, *, timeout: Timeout = None, async_op: bool = False
     ) -> Work[None] | None:
         """Wait for all members. On a non-member it does nothing. `device_ids` is not needed."""
-        if self._plan_cache is None and (comm := self._comm()).members.index < 0:
-            return finished_work(comm.control) if async_op else None
+        if self._plan_cache is None and self._comm().members.index < 0:
+            return FinishedWork(None) if async_op else None
         return self._run(in_place.barrier, (), timeout, async_op)
 
     def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:

@@ -72,9 +72,11 @@ def probe_gloo_transport() -> str:
     return ""
 
 
-def new_gloo_backend(store: Store, rank: int, size: int, devices: Sequence[GlooDevice], seconds: float) -> Backend:
+def new_gloo_backend(
+    store: Store, rank: int, size: int, devices: Sequence[GlooDevice], seconds: float, **fields: Any
+) -> Backend:
     """Blocks until all members have connected."""
-    return native_c10d.ProcessGroupGloo(store, rank, size, gloo_options(devices, seconds))
+    return native_c10d.ProcessGroupGloo(store, rank, size, gloo_options(devices, seconds, **fields))
 
 
 def gloo_options(devices: Sequence[GlooDevice], seconds: float, **fields: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 
 from fabric_pg._compat import not_compiled, skip_frame, without_autocast
+from fabric_pg._errors import nested_call_error
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +28,10 @@ class Stage(enum.Enum):
     EXCHANGING = enum.auto()
     # The peers need nothing more, so an exception concerns this rank alone.
     COMPLETE = enum.auto()
+
+
+# Looking these up in their class would slow down the smallest collectives.
+_PREPARING, _EXCHANGING, _COMPLETE = Stage.PREPARING, Stage.EXCHANGING, Stage.COMPLETE
 
 
 class Peers(Protocol):
@@ -71,7 +76,7 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_p2p: bool = False
             # No function may be called outside the `try`: each call is a chance for a signal handler to raise.
             outer = progress.stage
             try:
-                progress.stage = Stage.PREPARING
+                progress.stage = _PREPARING
                 return _run(function, args, kwargs, outer)
             except BaseException as error:
                 handle_error(args[0], error)
@@ -84,13 +89,20 @@ def all_or_nothing(peers_of: Callable[[Any], Peers | None], is_p2p: bool = False
     return decorate
 
 
-def begin_exchange() -> None:
-    progress.stage = Stage.EXCHANGING
+def begin_exchange() -> Stage:
+    """Returns the stage before, for `return_to`."""
+    before, progress.stage = progress.stage, _EXCHANGING
+    return before
+
+
+def return_to(stage: Stage) -> None:
+    """If nothing has been sent after all."""
+    progress.stage = stage
 
 
 def complete() -> None:
     """Call it after the last exchange, if what follows may well raise."""
-    progress.stage = Stage.COMPLETE
+    progress.stage = _COMPLETE
 
 
 def require_no_call_under_way() -> None:
@@ -98,17 +110,9 @@ def require_no_call_under_way() -> None:
         raise nested_call_error()
 
 
-def nested_call_error() -> RuntimeError:
-    return RuntimeError(
-        "This collective call was made while the same thread is inside another, as happens in a signal handler. "
-        "The two could wait for each other. Let the handler set a flag or call `request_stop()`, and make the call "
-        "in the training loop."
-    )
-
-
 @not_compiled
 def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], outer: Stage) -> Any:
-    if outer is Stage.EXCHANGING:
+    if outer is _EXCHANGING:
         raise nested_call_error()
     has_grad = torch.is_grad_enabled()
     try:
@@ -118,5 +122,5 @@ def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         # The exception may have come on the way into or out of a `no_grad` block.
         torch.set_grad_enabled(has_grad)
         raise
-    progress.stage = Stage.COMPLETE
+    progress.stage = _COMPLETE
     return result

@@ -4,17 +4,18 @@ import threading
 from collections import deque
 from typing import Any
 
-from fabric_pg._process.threads import Outcome, Task
+from fabric_pg._process.threads import Outcome
+from fabric_pg._process.workers import run_on_worker
 
 
 class CallQueue:
-    """A queue of calls. If it is idle, a blocking call runs on the caller's thread, and no worker exists."""
+    """A queue of calls. If it is idle, a blocking call runs on the caller's thread, and needs no worker."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._queue: deque[Outcome[Any]] = deque()
         self._busy = False
-        self._worker: Task[None] | None = None
+        self._worker: Outcome[None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -29,7 +30,7 @@ class CallQueue:
         with self.lock:
             self._busy = bool(self._queue)
             if self._busy:
-                self._worker = Task("calls", self._drain)
+                self._worker = run_on_worker("calls", self._drain)
 
     def queue(self, turn: Outcome[Any]) -> None:
         with self.lock:

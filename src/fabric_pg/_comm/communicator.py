@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,22 +11,31 @@ from torch.distributed import ProcessGroup
 
 from fabric_pg._arguments import Duration, as_seconds
 from fabric_pg._c10d.groups import GroupHolder
-from fabric_pg._comm.atomicity import all_or_nothing, begin_exchange, nested_call_error
+from fabric_pg._comm.atomicity import all_or_nothing, begin_exchange, return_to
 from fabric_pg._comm.counters import Counters, WaitTimer
 from fabric_pg._comm.cpu import CpuExecutor
 from fabric_pg._comm.cuda import CudaExecutor
 from fabric_pg._comm.members import Members
 from fabric_pg._comm.plan import Plan
-from fabric_pg._comm.plan_cache import PlanCache
+from fabric_pg._comm.plan_cache import PlanCache, Replay
 from fabric_pg._comm.work import JointWork, Work
 from fabric_pg._compat import CPU
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
-from fabric_pg._errors import GroupClosedError, GroupError, NotAMemberError
+from fabric_pg._errors import GroupClosedError, GroupError, NotAMemberError, nested_call_error
+from fabric_pg._process.clock import Deadline
 from fabric_pg._process.stacks import calling_line
 from fabric_pg._transports.protocol import Call, Capabilities
 
 T = TypeVar("T")
+
+
+class Connection(Protocol):
+    """What stands between a member and its process group."""
+
+    def wait(self) -> None: ...
+
+    def withdraw(self, deadline: Deadline) -> None: ...
 
 
 @dataclass(eq=False)
@@ -43,12 +52,14 @@ class Communicator:
     cpu: CpuExecutor | None = None
     cuda: CudaExecutor | None = None
     process_group: GroupHolder | None = None
-    # Only over shared memory.
+    # Only with the C module.
     plan_cache: PlanCache | None = None
     # An adopted group ends with the process group that it names.
     is_adopted: bool = False
     # Why CPU tensors are refused, in an NCCL job that had to start without Gloo.
     why_not_on_cpu: str = ""
+    # Of a process group that connects only once it is asked for.
+    connection: Connection | None = None
     is_closed: bool = False
     counters: Counters = field(default_factory=Counters)
 
@@ -71,6 +82,9 @@ class Communicator:
     def expose_process_group(self) -> ProcessGroup:
         self.require_usable()
         assert self.process_group is not None
+        if self.connection is not None:
+            with self.control.failure.delivering():
+                self.connection.wait()
         return self.process_group.expose()
 
     def totals(self) -> Counters:
@@ -89,15 +103,11 @@ class Communicator:
     def exchange_and_cache(
         self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None
     ) -> T:
-        plan, seconds = self._validate(lambda: planner(self, *arguments), timeout)
-        result = self._run_plan(plan, seconds, host_waits=timeout is not None)
-        if self.plan_cache is not None and plan.device == CPU:
-            self.plan_cache.record(planner, arguments, timeout, plan, seconds)
-        return result
+        return self._run_plan(*self._validate_and_cache(planner, arguments, timeout), host_waits=timeout is not None)
 
-    def start(self, prepare: Callable[[], Plan[T]], timeout: Duration | None) -> Work[T]:
+    def start(self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None) -> Work[T]:
         """Validate a call and start it."""
-        plan, seconds = self._validate(prepare, timeout)
+        plan, seconds = self._validate_and_cache(planner, arguments, timeout)
         assert self.cpu is not None
         with WaitTimer(self.control, self.counters, self.key, self.members.name, plan.call):
             if self.cuda is not None and plan.device != CPU:
@@ -105,6 +115,16 @@ class Communicator:
             else:
                 work = self.cpu.start(plan, seconds)
         return work._counted_in(self.counters)
+
+    def replay_or_exchange(
+        self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None
+    ) -> T:
+        if (plan_cache := self.plan_cache) is not None:
+            stage = begin_exchange()
+            if (result := plan_cache.run(planner, arguments, timeout)) is not Replay.MISS:
+                return plan_cache.finish_in_operation() if result is Replay.UNFINISHED else result  # type: ignore[no-any-return]
+            return_to(stage)
+        return self.exchange_and_cache(planner, arguments, timeout)
 
     def start_messages(
         self, op: str, prepare: Callable[[], list[Plan[Any]]], result: T, timeout: Duration | None
@@ -167,6 +187,14 @@ class Communicator:
         seconds = self._seconds_for(timeout)
         plan = prepare()
         self._admit([plan], seconds)
+        return plan, seconds
+
+    def _validate_and_cache(
+        self, planner: Callable[..., Plan[T]], arguments: tuple[Any, ...], timeout: Duration | None
+    ) -> tuple[Plan[T], float]:
+        plan, seconds = self._validate(lambda: planner(self, *arguments), timeout)
+        if self.plan_cache is not None and plan.device == CPU:
+            self.plan_cache.record(planner, arguments, timeout, plan, seconds)
         return plan, seconds
 
     def _seconds_for(self, timeout: Duration | None) -> float:

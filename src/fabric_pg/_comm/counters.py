@@ -22,6 +22,11 @@ class Counters:
         self.calls += 1
         self.bytes += nbytes
 
+    def add_finished_call(self, nbytes: int, seconds: float) -> None:
+        self.calls += 1
+        self.bytes += nbytes
+        self.waited += seconds
+
     def add_wait(self, seconds: float) -> None:
         self.waited += seconds
 

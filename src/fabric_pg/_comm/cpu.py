@@ -1,5 +1,6 @@
 """Runs one group's plans on its host transport, in the order in which they were made."""
 
+import functools
 import itertools
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError, await_transfer, confirm_skip
 from fabric_pg._process.threads import Outcome
+from fabric_pg._transports.p2p.channel import Channel, Message
 from fabric_pg._transports.protocol import Transfer, Transport
 
 T = TypeVar("T")
@@ -21,10 +23,18 @@ class CpuExecutor:
     """Numbers one group's CPU calls and runs them in order, on the caller's thread if none is ahead."""
 
     def __init__(
-        self, control: ControlPlane, members: Members, key: str, transport: Transport, is_checked: bool
+        self,
+        control: ControlPlane,
+        members: Members,
+        key: str,
+        transport: Transport,
+        channel: Channel | None,
+        is_checked: bool,
     ) -> None:
+        """`channel` carries the messages. A group of one has none, and neither has a job without Gloo."""
         self.control = control
         self.transport = transport
+        self.channel = channel
         self._members = members
         self._key = key
         self._is_checked = is_checked
@@ -61,10 +71,10 @@ class CpuExecutor:
         op, calls = self.new_op(plan, seconds, async_op=False), self._calls
         op.hold_thread()
         if plan.request.is_p2p:
-            return self._complete(plan, op, self._post(plan, op))
+            return self._complete(plan, op, [self._post(plan, op)])
         with FailOnError(self.control, op), calls.lock:
             self._enter(op)
-            queued = None if calls.acquire_if_idle() else self._queue(calls, plan, op, [])
+            queued = None if calls.acquire_if_idle() else self._queue(plan, op)
         if queued is not None:
             return queued.wait()
         try:
@@ -76,12 +86,11 @@ class CpuExecutor:
         """Number the call and return at once."""
         op = self.new_op(plan, seconds, async_op=True)
         if plan.request.is_p2p:
-            # It must not hold up the calls behind it, so it has a queue of its own.
-            return self._queue(CallQueue(), plan, op, self._post(plan, op))
+            return self._start_message(plan, op)
         with FailOnError(self.control, op), self._calls.lock:
             self._enter(op)
             if self._members.size > 1:
-                return self._queue(self._calls, plan, op, [])
+                return self._queue(plan, op)
             # A group of one copies on the caller's stream.
             turn = Outcome(lambda: self._complete(plan, op, []))
             turn.run()
@@ -90,21 +99,32 @@ class CpuExecutor:
     def close(self, seconds: float) -> None:
         self._calls.join(seconds)
         self.transport.close()
+        if self.channel is not None:
+            self.channel.close()
 
     def _enter(self, op: PendingOp) -> None:
         self._blockers.add(op)
         op.call.number = self.next_number()
         self.control.begin(op)
 
-    def _post(self, plan: Plan[T], op: PendingOp) -> list[Transfer]:
+    def _post(self, plan: Plan[T], op: PendingOp) -> Message:
+        assert self.channel is not None
         with FailOnError(self.control, op):
             self.control.begin(op)
             self.control.raise_if_failed()
-            return [self._start(plan, op)]
+            return self.channel.post(plan.request, plan.call)
 
-    def _queue(self, calls: CallQueue, plan: Plan[T], op: PendingOp, posted: list[Transfer]) -> Work[T]:
-        turn = Outcome(lambda: self._complete(plan, op, posted))
-        calls.queue(turn)
+    def _start_message(self, plan: Plan[T], op: PendingOp) -> Work[T]:
+        """It does not hold up the calls behind it."""
+        assert self.channel is not None
+        message, progress = self._post(plan, op), self.channel.progress
+        turn = Outcome(lambda: self._complete(plan, op, [message]))
+        progress.add(message, turn.run)
+        return CpuWork(self.control, op, turn, functools.partial(progress.take_over, message))
+
+    def _queue(self, plan: Plan[T], op: PendingOp) -> Work[T]:
+        turn = Outcome(lambda: self._complete(plan, op, []))
+        self._calls.queue(turn)
         return CpuWork(self.control, op, turn)
 
     def _complete(self, plan: Plan[T], op: PendingOp, posted: list[Transfer]) -> T:

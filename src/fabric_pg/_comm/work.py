@@ -16,7 +16,6 @@ from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import FailOnError, await_transfer
 from fabric_pg._process.threads import Outcome
 from fabric_pg._transports.nccl import StreamEvent
-from fabric_pg._transports.protocol import Call
 
 T = TypeVar("T")
 
@@ -61,9 +60,13 @@ class Work(ABC, Generic[T]):
 class CpuWork(Work[T]):
     """A call that some thread of this process completes."""
 
-    def __init__(self, control: ControlPlane, op: PendingOp, outcome: Outcome[T]) -> None:
+    def __init__(
+        self, control: ControlPlane, op: PendingOp, outcome: Outcome[T], take_over: Callable[[], None] = lambda: None
+    ) -> None:
+        """`take_over` may complete it on the thread that waits, which is sooner than hearing of it from another."""
         super().__init__(control, op)
         self._outcome = outcome
+        self._take_over = take_over
 
     def is_completed(self) -> bool:
         return self._outcome.poll(0) or self._control.has_failed
@@ -72,6 +75,7 @@ class CpuWork(Work[T]):
         if not self._outcome.poll(0):
             self._op.hold_thread()
             with FailOnError(self._control, self._op):
+                self._take_over()
                 await_transfer(self._control, self._outcome)
         return self._outcome.result()
 
@@ -144,6 +148,19 @@ class JointWork(Work[T]):
         return self._value
 
 
-def finished_work(control: ControlPlane) -> Work[None]:
-    """The handle of a call that had nothing to do."""
-    return JointWork(control, PendingOp("", "", Call(""), (), 0), (), None)
+class FinishedWork(Work[T]):
+    """A call that has ended before its caller has got the handle."""
+
+    def __init__(self, result: T) -> None:
+        self._value = result
+
+    def wait(self, timeout: Duration | None = None) -> T:
+        if timeout is not None:
+            as_seconds("timeout", timeout)
+        return self._value
+
+    def is_completed(self) -> bool:
+        return True
+
+    def _result(self, host_waits: bool) -> T:
+        return self._value

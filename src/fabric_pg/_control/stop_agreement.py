@@ -73,7 +73,7 @@ class StopAgreement:
         """Runs on the store worker."""
         if (run := store.get("stop") or 0) > self._answered:
             self._answered = run
-            store.arrive(f"stop-{run}", self._passed)
+            store.arrive(f"stop-{run}", self._passed, self._control.size)
         if run not in self._furthest:
             # A rank that has left without an answer is past every point.
             has_one_left = store.departures() > 0

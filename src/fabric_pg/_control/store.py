@@ -1,12 +1,14 @@
 """The keys that a job keeps in its store."""
 
 import json
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
 from fabric_pg._c10d.stores import own_connection, tcp_client_of
+from fabric_pg._control.rank_lists import pack_ranks, unpack_ranks
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.records import RankReport
 
@@ -17,6 +19,7 @@ SIGNED_OFF = (LEFT, FAILED)
 Beat = int | str
 # What the members of a group share to explain a long wait, under the key of the group.
 _INQUIRY_KEYS = ("timeout", "warning", "finding", "departure")
+_MEETING_KEYS = ("values", "arrived", "minutes", "read")
 # Without a prefix: a process that is started again knows nothing but the store's address.
 INVITATION_KEY = "fabric_pg/invitation"
 
@@ -86,10 +89,15 @@ class ControlStore:
         return self.posts("beat", ranks)
 
     def report(self, report: RankReport, is_full: bool = False) -> None:
-        self.post("full-report" if is_full else "report", report)
+        pending = [{**call, "peers": pack_ranks(call["peers"])} for call in report["pending"]]
+        self.post("full-report" if is_full else "report", {**report, "pending": pending})
 
     def reports(self, ranks: Iterable[int], is_full: bool = False) -> dict[int, RankReport]:
-        return self.posts("full-report" if is_full else "report", ranks)
+        reports = self.posts("full-report" if is_full else "report", ranks)
+        for report in reports.values():
+            for call in report["pending"]:
+                call["peers"] = unpack_ranks(call["peers"])
+        return reports
 
     def end_run(self, ending: Any) -> None:
         """Record how this rank has ended its latest run."""
@@ -141,7 +149,7 @@ class ControlStore:
 
     def declare(self, name: str, ranks: Sequence[int]) -> None:
         """Note which ranks this rank gave for its group of this name."""
-        self.post(f"declared/{json.dumps(name)}", ranks)
+        self.post(f"declared/{json.dumps(name)}", pack_ranks(ranks))
 
     def withdraw_declaration(self, name: str) -> None:
         # A reader that has just seen the key would block if it were deleted.
@@ -149,28 +157,49 @@ class ControlStore:
 
     def declarations(self, name: str, ranks: Iterable[int]) -> dict[int, list[int]]:
         declared = self.posts(f"declared/{json.dumps(name)}", ranks)
-        return {rank: members for rank, members in declared.items() if members is not None}
+        return {rank: unpack_ranks(members) for rank, members in declared.items() if members is not None}
 
     def clear_group(self, key: str, size: int, own_keys: Iterable[str]) -> None:
         """Each member calls this once it has closed the group. The last also deletes what they have shared."""
         is_last = self.count(f"{key}/cleared", add=1) == size
-        shared = [f"{key}/{name}" for name in ("closed", "cleared", *_INQUIRY_KEYS)] if is_last else []
+        names = ("closed", "cleared", *_INQUIRY_KEYS, *(f"public/{name}" for name in ("summoned", *_MEETING_KEYS)))
+        shared = [f"{key}/{name}" for name in names] if is_last else []
         for name in (*own_keys, *shared):
             self._store.delete_key(name)
 
-    def arrive(self, meeting: str, value: Any) -> None:
-        self._store.append(f"{meeting}/values", json.dumps([self._rank, value]) + "\n")  # type: ignore[attr-defined]
-        self.count(f"{meeting}/arrived", add=1)
+    def summon(self, ranks: Iterable[int], topic: str) -> None:
+        for rank in ranks:
+            self._append(f"summons/{rank}", topic)
+        self.raise_alarm()
+
+    def take_summons(self) -> list[tuple[int, str]]:
+        """Each caller and its topic. If another comes meanwhile, these are given again with it."""
+        if text := self._peek(key := f"summons/{self._rank}"):
+            self._store.compare_set(key, text, "")
+        return list(map(json.loads, text.splitlines()))
+
+    def arrive(self, meeting: str, value: Any, size: int) -> int:
+        """Returns how many have arrived. The last one writes the minutes."""
+        self._append(f"{meeting}/values", value)
+        if (count := self.count(f"{meeting}/arrived", add=1)) == size:
+            self._write_minutes(meeting)
+        return count
 
     def collect(self, meeting: str, size: int) -> dict[int, Any]:
         """Every rank's value, or none while some are missing. The last reader clears up."""
-        if self.count(f"{meeting}/arrived") < size:
+        if not self._store.check([f"{meeting}/minutes"]):
             return {}
-        values = dict(json.loads(line) for line in self._store.get(f"{meeting}/values").splitlines())
+        ranks, choices, distinct = json.loads(zlib.decompress(self._store.get(f"{meeting}/minutes")))
         if self.count(f"{meeting}/read", add=1) == size:
-            for key in ("values", "arrived", "read"):
+            for key in _MEETING_KEYS:
                 self._store.delete_key(f"{meeting}/{key}")
-        return values
+        values = list(map(json.loads, distinct))
+        return {rank: values[choice] for rank, choice in zip(unpack_ranks(ranks), choices, strict=True)}
+
+    def complete_meeting(self, meeting: str, size: int) -> None:
+        """In case the last rank has died as it arrived. For one that has yet to collect the values."""
+        if self.count(f"{meeting}/arrived") == size:
+            self._write_minutes(meeting)
 
     def arrivals(self, meeting: str) -> set[int]:
         """For a rank that has arrived itself, and has yet to collect the values."""
@@ -178,6 +207,17 @@ class ControlStore:
 
     def count(self, key: str, add: int = 0) -> int:
         return self._store.add(key, add)
+
+    def _append(self, key: str, value: Any) -> None:
+        self._store.append(key, json.dumps([self._rank, value]) + "\n")  # type: ignore[attr-defined]
+
+    def _write_minutes(self, meeting: str) -> None:
+        """All ranks read them, and most values are the same as others, or nearly."""
+        values = sorted(map(json.loads, self._store.get(f"{meeting}/values").splitlines()), key=lambda row: row[0])
+        distinct: dict[str, int] = {}
+        choices = [distinct.setdefault(json.dumps(value), len(distinct)) for _, value in values]
+        minutes = [pack_ranks([rank for rank, _ in values]), choices, list(distinct)]
+        self._store.set(f"{meeting}/minutes", zlib.compress(json.dumps(minutes).encode()))  # type: ignore[arg-type]
 
     def _peek(self, key: str) -> str:
         """Unlike `get`, it does not wait for a missing key. It leaves an empty value in its place."""

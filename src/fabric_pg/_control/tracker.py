@@ -155,8 +155,12 @@ class OpTracker:
 
     def end(self, op: PendingOp) -> None:
         if self._ops.pop(op, False) and op.call.number is None and op.call.op in ("send", "recv"):
-            with self._counting:
-                self._messages[op.peers[0] if op.call.op == "send" else None] += 1
+            self.count_message(op.peers[0] if op.call.op == "send" else None)
+
+    def count_message(self, receiver: int | None) -> None:
+        """One that has ended. None stands for this rank."""
+        with self._counting:
+            self._messages[receiver] += 1
 
     def forget_group(self, key: str) -> None:
         self.entered.pop(key, None)

@@ -1,6 +1,7 @@
 """How every call waits, and what happens when the wait goes wrong. The watchdog enforces the deadline."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -21,6 +22,8 @@ from fabric_pg._transports.protocol import BrokenConnectionError, Call, Disagree
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.25
+# Of all the ranks that wait in one meeting.
+_LOOKS_PER_SECOND = 4000
 
 
 def await_transfer(control: ControlPlane, transfer: Transfer) -> None:
@@ -95,32 +98,58 @@ def explain_broken_connection(
     control.fail_and_raise(cause)
 
 
-def meet(control: ControlPlane, op: PendingOp, value: Any, check: Callable[[], None] | None = None) -> dict[int, Any]:
+def connect_interruptibly(control: ControlPlane, connect: Callable[[], T]) -> T:
+    """Run one of torch's blocking constructors, and give up on it if the job fails."""
+    task = Task("connect", connect)
+    await_transfer(control, task)
+    if isinstance(task.error, RuntimeError) and resource_limit_hit(task.error) is None:
+        raise BrokenConnectionError(str(task.error))
+    return task.result()
+
+
+def meet(
+    control: ControlPlane,
+    op: PendingOp,
+    value: Any,
+    check: Callable[[], None] | None = None,
+    inquire: Callable[[], None] | None = None,
+    first_look: float = _LOOK_SECONDS,
+) -> dict[int, Any]:
     """An all-gather of JSON values through the store, among the peers of a tracked call.
 
     A native rendezvous cannot be interrupted and names nobody, so it begins only after this. While ranks are missing,
-    `check` fails the job if one never will arrive. By default that is one which has left.
+    every rank that waits calls `check`, and the first to have come also `inquire`, which may read about all the others.
+    They fail the job if a rank never will arrive. Without either, that is one which has left.
     """
     if control.worker is None:
         return {control.rank: value}
     values: dict[int, Any] = {}
+    size, seconds = len(op.peers), first_look
+    if check is None and inquire is None:
+        inquire = functools.partial(_check_for_departure, control, op)
 
     def have_all_arrived() -> bool:
-        values.update(control.request(lambda store: store.collect(op.key, len(op.peers))))
+        values.update(control.request(lambda store: store.collect(op.key, size)))
         return bool(values)
 
-    control.request(lambda store: store.arrive(op.key, value))
-    while not Deadline(_LOOK_SECONDS).poll_until(have_all_arrived):
-        check() if check else _check_for_departure(control, op)
+    is_first = control.request(lambda store: store.arrive(op.key, value, size)) == 1
+    while not Deadline(seconds).poll_until(have_all_arrived, size / _LOOKS_PER_SECOND):
+        seconds = max(_LOOK_SECONDS, control.tick)
+        if check is not None:
+            check()
+        if is_first:
+            control.request(lambda store: store.complete_meeting(op.key, size))
+            if inquire is not None:
+                inquire()
     return values
 
 
 def exchange(
-    control: ControlPlane, op: PendingOp, value: Any, check: Callable[[], None] | None = None
+    control: ControlPlane, op: PendingOp, value: Any, inquire: Callable[[], None] | None = None
 ) -> dict[int, Any]:
     """`meet` as a call of its own."""
     with tracking(control, op):
-        return meet(control, op, value, check)
+        return meet(control, op, value, inquire=inquire)
 
 
 def require_equal(control: ControlPlane, reason: Reason, values: Mapping[int, str], op: PendingOp) -> None:
@@ -135,14 +164,14 @@ def confirm_skip(
     """Return once all members have had an invalid argument in this call, and fail the job if one makes it."""
     op = PendingOp(group, f"{key}-without-{number}", Call("skip", (f"call {number}",), number=0), members, seconds)
 
-    def check() -> None:
+    def inquire() -> None:
         calls = (call for report in roll_call(control, set(members)).values() for call in report["pending"])
         if any((call["key"], call["number"]) == (key, number) for call in calls):
             facts = {"rank": control.rank, "number": number}
             control.fail_and_raise(Cause(Reason.SKIPPED_CALL, (control.rank,), facts, group))
         _check_for_departure(control, op)
 
-    exchange(control, op, None, check)
+    exchange(control, op, None, inquire)
     control.tracker.forget_group(op.key)
 
 

@@ -11,7 +11,6 @@ import torch
 from fabric_pg._c10d.backends import NativeWork, is_broken_connection
 from fabric_pg._c10d.invocation import Invocation
 from fabric_pg._c10d.work import claim, finished_work
-from fabric_pg._comm.atomicity import nested_call_error
 from fabric_pg._comm.call_queue import CallQueue
 from fabric_pg._compat import (
     inference_mode,
@@ -21,6 +20,7 @@ from fabric_pg._compat import (
 )
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError, await_transfer
+from fabric_pg._errors import nested_call_error
 from fabric_pg._foreign import operations, requests
 from fabric_pg._foreign.async_call import AsyncCall
 from fabric_pg._foreign.gloo_p2p import Message
@@ -31,7 +31,7 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Outcome
 from fabric_pg._transports.gloo.work import NativeTransfer, native_timeout
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, MultiStepTransfer, Request, Transfer, Transport
-from fabric_pg._transports.shm.transport import ShmTransport
+from fabric_pg._transports.shm.transport import Layout, ShmTransport
 
 _MOST_SCRIPTS = 1024
 _JOIN_SECONDS = 1.0
@@ -226,7 +226,9 @@ class GlooLane(Lane):
         if isinstance(transport, ShmTransport) and operation.is_bare and (call.op, call.terms) not in self._scripts:
             if len(self._scripts) >= _MOST_SCRIPTS:
                 self._scripts.clear()
-            self._scripts[call.op, call.terms] = transport.prepare(request, call, lambda piece: 0)
+            self._scripts[call.op, call.terms] = transport.prepare(
+                Layout.of(request, self.members.size, lambda piece: 0), call
+            )
         return True
 
     def _leave_to_gloo(self, op: PendingOp, operation: Operation, invocation: Invocation) -> Exception | None:

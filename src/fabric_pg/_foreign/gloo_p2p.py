@@ -5,21 +5,19 @@ a message and a receive that differ never meet, and `_diagnosis/deadlocks.py` fi
 message, and no thread until the program waits.
 """
 
-import functools
 import weakref
 from datetime import timedelta
 
 from fabric_pg._c10d.backends import NativeWork
 from fabric_pg._c10d.invocation import Invocation
-from fabric_pg._c10d.work import Future, claim, native_future, wait_natively
+from fabric_pg._c10d.work import Future, claim, native_future
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._control.waiting import FailOnError
 from fabric_pg._foreign.async_call import await_foreign
 from fabric_pg._foreign.lane import LOOK_SECONDS, Lane, has_a_peer_left
 from fabric_pg._process import clock
 from fabric_pg._transports.check import digest
-from fabric_pg._transports.gloo.p2p import P2PTransfer
-from fabric_pg._transports.gloo.work import native_timeout
+from fabric_pg._transports.gloo.work import MessageTransfer, native_timeout
 from fabric_pg._transports.protocol import TAG_LIMIT, BrokenConnectionError, Transfer
 
 
@@ -84,4 +82,4 @@ class Message:
         self._next_look = clock.now() + LOOK_SECONDS
 
     def _wait_on_thread(self, work: NativeWork) -> None:
-        self._transfers.append(P2PTransfer(functools.partial(wait_natively, work, native_timeout(self._op.timeout))))
+        self._transfers.append(MessageTransfer(work, native_timeout(self._op.timeout)))

@@ -23,10 +23,9 @@ from fabric_pg._diagnosis.records import Reports
 from fabric_pg._errors import GroupClosedError
 from fabric_pg._foreign.operations import Operation
 from fabric_pg._foreign.origins import Origins
-from fabric_pg._ops.buffers import spec
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transfer, Transport
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transfer, Transport, spec
 
 P2P_OPERATORS = {"send": "send", "recv_": "recv", "recv_any_source_": "recv"}
 # How often a call that waits asks whether a member has torn its collective down.

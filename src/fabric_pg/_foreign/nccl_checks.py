@@ -19,9 +19,9 @@ from fabric_pg._foreign.lane import Lane
 from fabric_pg._process import clock
 from fabric_pg._process.threads import Task
 from fabric_pg._transports.check import balance, digest, digest_of
-from fabric_pg._transports.gloo.p2p import FIRST_CHECK_TAG
 from fabric_pg._transports.nccl import StreamEvent
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Request, Transfer, Transport
+from fabric_pg._transports.p2p.channel import Channel
+from fabric_pg._transports.protocol import TAG_LIMIT, BrokenConnectionError, Call, Request, Transfer, Transport
 
 _BATCH = 256
 _GATHER_SECONDS = 0.05
@@ -185,12 +185,12 @@ class CollectiveChecker(Checker):
 
 
 class MessageChecker(Checker):
-    """For each message, an empty one over the world's transport, whose label has the dtype and shape."""
+    """For each message, an empty one on the world's channel, whose label has the dtype and shape."""
 
-    def __init__(self, lane: Lane, world: Transport, compares: bool) -> None:
+    def __init__(self, lane: Lane, world: Channel, compares: bool) -> None:
         super().__init__(lane, compares)
         self._world = world
-        self._tag = FIRST_CHECK_TAG + digest(lane.key) % _CHECK_TAGS
+        self._tag = TAG_LIMIT + digest(lane.key) % _CHECK_TAGS
         self._labels: dict[PendingOp, Transfer] = {}
 
     def _check_some(self) -> None:
@@ -215,4 +215,6 @@ class MessageChecker(Checker):
             else Request("recv", {}, pieces, tag=self._tag)
         )
         call = Call(op.call.op, op.call.terms if self._compares else ("",), source=op.call.source)
-        return self._world.start(request, call, op.timeout)
+        label = self._world.post(request, call)
+        self._world.progress.add(label, lambda: None)
+        return label

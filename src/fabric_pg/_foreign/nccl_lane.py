@@ -28,6 +28,7 @@ from fabric_pg._foreign.nccl_checks import Checker, CollectiveChecker, MessageCh
 from fabric_pg._foreign.origins import Caller, has_subject
 from fabric_pg._foreign.reach import reach_of
 from fabric_pg._foreign.stream_timer import StreamTimer
+from fabric_pg._transports.p2p.channel import Channel
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
 
 # No member can finish one of these before all have begun it.
@@ -37,7 +38,7 @@ _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 class NcclLane(Lane):
     """A call is pending until it is checked, which shows that all members have made it."""
 
-    def __init__(self, spec: LaneSpec, world: Transport | None, fence: StepFence, timer: StreamTimer) -> None:
+    def __init__(self, spec: LaneSpec, world: Channel | None, fence: StepFence, timer: StreamTimer) -> None:
         """`world` carries the checks of point-to-point calls, for which the members never all meet."""
         super().__init__(spec)
         check = spec.check

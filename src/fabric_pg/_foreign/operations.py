@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from fabric_pg._c10d.invocation import Invocation
 from fabric_pg._comm.members import Members
-from fabric_pg._ops.buffers import spec, specs
-from fabric_pg._transports.protocol import Kind
+from fabric_pg._ops.buffers import specs
+from fabric_pg._transports.protocol import Kind, spec
 
 # A tensor for each member, or one that holds all their pieces in a row.
 Side = Tensor | list[Tensor]

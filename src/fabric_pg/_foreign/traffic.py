@@ -34,7 +34,7 @@ from fabric_pg._foreign.stream_timer import StreamTimer
 from fabric_pg._foreign.symptoms import Symptoms
 from fabric_pg._process.stacks import ProgramThread, threads_at_work
 from fabric_pg._process.threads import OtherThreads
-from fabric_pg._transports.protocol import Transport
+from fabric_pg._transports.p2p.channel import Channel
 
 # A thread that stands still in one of these waits for other ranks, in native code.
 _MODULES_THAT_WAIT = (
@@ -61,7 +61,7 @@ class Connections(Protocol):
         self, members: Members, key: str, timeout: float, needs_network: bool
     ) -> Connect | None: ...
 
-    def world_transport(self) -> Transport | None: ...
+    def world_channel(self) -> Channel | None: ...
 
     def close(self, comms: Sequence[Communicator], lanes: Sequence[Lane]) -> None: ...
 
@@ -230,7 +230,7 @@ class Traffic:
             control, self.origins, members, key, backend, connections.check, connect, self._before_reduction
         )
         if is_nccl(backend):
-            return NcclLane(spec, connections.world_transport(), self._fence, self.stream_timer)
+            return NcclLane(spec, connections.world_channel(), self._fence, self.stream_timer)
         return GlooLane(spec)
 
     def _close_lanes_of_destroyed_groups(self, connections: Connections) -> None:

@@ -1,5 +1,6 @@
 """Where one rank can bind, going by its arguments, its variables and its route."""
 
+import errno
 import os
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from fabric_pg._network import interfaces, transports
 from fabric_pg._network.interfaces import Interface, Pattern, family_of
 from fabric_pg._network.options import NetworkOptions
 from fabric_pg._network.routes import Route
-from fabric_pg._process.limits import require_resources
+from fabric_pg._process.limits import no_thread, require_resources
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 LAZY_VARIABLE = "TORCH_GLOO_LAZY_INIT"
@@ -210,7 +211,9 @@ def _require_devices(binding: Binding) -> None:
         replace(binding, is_lazy=False).open_devices()
     except RuntimeError as error:
         where = ", ".join(map(str, binding.endpoints))
-        raise ValueError(f"Gloo cannot open {where}: {str(error).splitlines()[0]}") from None
+        # All that Gloo says if the device's thread does not start.
+        detail = f"this rank {no_thread()}" if os.strerror(errno.EAGAIN) in str(error) else str(error).splitlines()[0]
+        raise ValueError(f"Gloo cannot open {where}: {detail}") from None
 
 
 def _families(route: Route) -> list[str]:

@@ -1,6 +1,5 @@
 """From the user's tensors, of any stride and device, to the flat buffers that transports take, and back."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -11,18 +10,9 @@ from fabric_pg._comm.plan import Finish
 from fabric_pg._compat import is_zero_tensor
 from fabric_pg._ops.overlap import reach_into_each_other
 from fabric_pg._transports.pieces import as_bytes
+from fabric_pg._transports.protocol import spec
 
 T = TypeVar("T")
-
-
-def spec(tensor: Tensor) -> str:
-    """'float32[2, 3]'. All tensors of one element count as one shape."""
-    return _spec(tensor.dtype, tensor.shape)
-
-
-@functools.lru_cache(maxsize=1024)
-def _spec(dtype: torch.dtype, shape: torch.Size) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{'[1]' if shape.numel() == 1 else list(shape)}"
 
 
 def specs(tensors: Iterable[Tensor]) -> str:

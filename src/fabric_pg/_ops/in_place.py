@@ -13,13 +13,13 @@ from fabric_pg._arguments import as_integer
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._comm.plan import Finish, Plan
 from fabric_pg._compat import CPU, inference_mode
-from fabric_pg._ops.buffers import Staging, is_dense, spec, specs
+from fabric_pg._ops.buffers import Staging, is_dense, specs
 from fabric_pg._ops.overlap import any_overlap, reach_into_each_other
 from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, nccl_can_reduce, require_reducible
 from fabric_pg._ops.validation import require_alike, require_each, require_input, require_output
 from fabric_pg._transports.nccl import StreamEvent
 from fabric_pg._transports.pieces import as_bytes
-from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request
+from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request, spec
 
 
 def barrier(comm: Communicator) -> Plan[None]:
@@ -41,8 +41,13 @@ def named_barrier(op: str, is_quiet: bool = False) -> Plan[None]:
 def vote(comm: Communicator, op: str, flag: bool) -> Plan[bool]:
     """Whether any member's flag is set."""
     wire = torch.tensor([flag], dtype=torch.uint8, device=CPU)
-    everyone = dict.fromkeys(range(comm.members.size), wire)
-    return Plan(Call(op), Request("all_reduce", everyone, everyone, "max"), lambda: bool(wire))
+    return Plan(Call(op), tally(comm, wire).request, lambda: bool(wire))
+
+
+def tally(comm: Communicator, ballot: Tensor) -> Plan[Tensor]:
+    """The largest of the members' bytes, in a tensor of our own."""
+    everyone = dict.fromkeys(range(comm.members.size), ballot)
+    return Plan(Call("vote"), Request("all_reduce", everyone, everyone, "max"), Finish(ballot))
 
 
 def broadcast(comm: Communicator, tensor: Tensor, src: Any, group_src: Any) -> Plan[Tensor]:
@@ -181,7 +186,7 @@ def send(comm: Communicator, tensor: Tensor, dst: Any, group_dst: Any, tag: Any)
     with inference_mode():
         request = Request("send", sends={peer: as_bytes(staging.values(tensor))}, tag=tag)
     call = Call("send", (spec(tensor), f"dst={comm.members.ranks[peer]}"))
-    return Plan(call, request, lambda: None, staging.device)
+    return Plan(call, request, Finish(None), staging.device)
 
 
 def recv(comm: Communicator, tensor: Tensor, src: Any, group_src: Any, tag: Any) -> Plan[Tensor]:

@@ -15,8 +15,8 @@ from fabric_pg._compat import (
     is_transformed,
     is_zero_tensor,
 )
-from fabric_pg._ops.buffers import spec
 from fabric_pg._ops.overlap import extent, overlaps_itself
+from fabric_pg._transports.protocol import spec
 
 
 def is_bare(tensor: Tensor) -> bool:

@@ -57,13 +57,13 @@ class Deadline:
     def remaining(self) -> float:
         return min(max(self._end - now(), 0.0), threading.TIMEOUT_MAX)
 
-    def poll_until(self, condition: Callable[[], bool]) -> bool:
+    def poll_until(self, condition: Callable[[], bool], shortest_pause: float = 0) -> bool:
         """Check `condition` with exponential backoff until it holds or time is up. Returns its last value."""
         pause = 0.0002
         while not condition():
             if not self.remaining:
                 return False
-            sleep(min(pause, self.remaining))
+            sleep(min(max(pause, shortest_pause), self.remaining))
             pause = min(pause * 2, 0.02)
         return True
 

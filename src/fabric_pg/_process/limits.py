@@ -55,9 +55,11 @@ def resource_limit_hit(error: BaseException) -> str | None:
             f"has run out of file descriptors: `ulimit -n` is {_descriptor_limit()}. "
             "Raise it, destroy the groups that are no longer used, or connect with `lazy_init`."
         )
-    if _NO_THREAD in text:
-        return f"cannot start another thread. Raise the limit that it has met: {_list_thread_limits()}."
-    return None
+    return no_thread() if _NO_THREAD in text else None
+
+
+def no_thread() -> str:
+    return f"cannot start another thread. Raise the limit that it has met: {_list_thread_limits()}."
 
 
 def _count_descriptors() -> float:

@@ -62,9 +62,9 @@ class ProcessTable:
         own = (self._own.host, self._own.boot_id)
         return tuple(rank for rank, other in sorted(self.ids.items()) if (other.host, other.boot_id) == own)
 
-    def are_on_one_machine(self, ranks: Iterable[int]) -> bool:
+    def machine_of(self, rank: int) -> str:
         """Containers count as their machine."""
-        return len({self.ids[rank].boot_id or self.ids[rank].host for rank in ranks}) == 1
+        return self.ids[rank].boot_id or self.ids[rank].host
 
     def hosts(self) -> dict[int, str]:
         return {rank: process.host for rank, process in self.ids.items()}

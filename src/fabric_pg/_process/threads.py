@@ -26,7 +26,10 @@ class Outcome(Generic[T]):
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._function: Callable[[], T] | None = function
-        self._finished = threading.Event()
+        # Held until the function has ended. An `Event` takes ten times as long to make.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._has_ended = False
         self._value: T
         self.error: BaseException | None = None
 
@@ -38,11 +41,14 @@ class Outcome(Generic[T]):
             self.error = error
         finally:
             self._function = None
-            self._finished.set()
+            self._has_ended = True
+            self._unfinished.release()
 
     def poll(self, seconds: float) -> bool:
         """Wait at most `seconds`, and tell whether the function has ended."""
-        return clock.wait_for(self._finished, seconds)
+        if not self._has_ended and seconds > 0 and self._unfinished.acquire(timeout=clock.real_seconds(seconds)):
+            self._unfinished.release()
+        return self._has_ended
 
     def result(self) -> T:
         if self.error is not None:

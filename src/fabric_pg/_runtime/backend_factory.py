@@ -1,6 +1,8 @@
 """Builds the native backends of a generation's groups."""
 
+import functools
 import threading
+from dataclasses import replace
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
@@ -19,23 +21,22 @@ from fabric_pg._c10d.stores import own_connection
 from fabric_pg._comm.members import Members
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._network.probe import CONNECT_SECONDS
+from fabric_pg._process.limits import require_resources
 from fabric_pg._runtime.settings import NODE
 from fabric_pg._runtime.world import WorldSpec
-from fabric_pg._transports.gloo.transport import GlooTransport
-from fabric_pg._transports.local import MissingTransport
-from fabric_pg._transports.protocol import Transport
+from fabric_pg._transports.gloo.mesh import Mesh
 
 
 class BackendFactory:
     """Shares Gloo's devices and store connections among them. Building blocks until all members have arrived."""
 
-    def __init__(self, spec: WorldSpec, prefix: str, network: GlooNetwork, is_checked: bool) -> None:
+    def __init__(self, spec: WorldSpec, prefix: str, network: GlooNetwork) -> None:
         self._rank, self._store = spec.rank, spec.store
         self._uses_torchs_tables = spec.default_group != "none" or spec.is_attached
         self._prefix = prefix
         self._network = network
-        self._is_checked = is_checked
         self._devices: list[GlooDevice] = []
+        self.transport_name = "none" if network.binding is None else network.binding.transport
         self._idle_stores: list[Store] = []
         self._lock = threading.Lock()
 
@@ -57,31 +58,36 @@ class BackendFactory:
                 with nccl_watchdog_disabled():
                     native = new_nccl_backend(store, members.index, members.ranks, name.text, timeout, has_pairs)
             else:
-                native = self._new_gloo(members, f"{key}/public", timeout)
+                native = self.new_gloo(members, f"{key}/public", timeout)
             return new_process_group(store, native, name.text, members.name), store
 
         return OwnedGroup(build, members.ranks, name, self._uses_torchs_tables)
 
-    def new_transport(self, members: Members, key: str, timeout: float) -> Transport:
-        if (binding := self._network.binding) is None:
-            return MissingTransport()
-        backend = self._new_gloo(members, f"{key}/calls", timeout)
-        return GlooTransport(binding.transport, backend, self._is_checked, binding.is_lazy)
+    def new_mesh(self, members: Members, key: str) -> Mesh:
+        return Mesh(functools.partial(self.new_gloo, members, key), members.index, members.size, self._network.is_lazy)
+
+    def new_pair(self, store: Store, peer: int) -> Backend:
+        """For messages between this rank and one other, which need no worker threads and one interface."""
+        assert self._network.binding is not None
+        require_resources(self._rank, sockets=len(self._network.binding.endpoints), threads=1)
+        devices = self._shared_devices()
+        device = devices[(self._rank + peer) % len(devices)]
+        return new_gloo_backend(store, int(self._rank > peer), 2, [device], CONNECT_SECONDS, _threads=0)
 
     def keys_of(self, key: str, members: Members) -> list[str]:
         """Where Gloo has published this member's addresses. A lazy backend may still have to read them."""
         binding = self._network.binding
         devices = range(0 if binding is None or binding.is_lazy else len(binding.endpoints))
-        return [f"{key}/{backend}/{device}/{members.index}" for backend in ("calls", "public") for device in devices]
+        backends = ("calls", "leaders", "public")
+        return [f"{key}/{backend}/{device}/{members.index}" for backend in backends for device in devices]
 
-    def _new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
+    def new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
         if (binding := self._network.binding) is None:
             raise RuntimeError(self._network.why_missing)
         binding.require_resources(self._rank, members.size)
+        # A lazy device shuts down with the first of its backends that ends.
+        devices = binding.open_devices() if binding.is_lazy else self._shared_devices()
         with self._lock:
-            devices = self._devices or binding.open_devices()
-            # A lazy device shuts down with the first of its backends that ends.
-            self._devices = [] if binding.is_lazy else devices
             # Gloo blocks its store's connection while it connects, so threads that open groups need one each.
             store = self._idle_stores.pop() if self._idle_stores and members.size > 1 else None
         if store is None and members.size > 1:
@@ -95,6 +101,12 @@ class BackendFactory:
         if store is not None:
             self._idle_stores.append(store)
         return backend
+
+    def _shared_devices(self) -> list[GlooDevice]:
+        assert self._network.binding is not None
+        with self._lock:
+            self._devices = self._devices or replace(self._network.binding, is_lazy=False).open_devices()
+            return self._devices
 
     def _prefixed(self, store: Store | None, key: str) -> Store:
         return dist.HashStore() if store is None else PrefixStore(f"{self._prefix}/{key}", store)

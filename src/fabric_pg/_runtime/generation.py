@@ -24,6 +24,7 @@ from fabric_pg._comm.plan import Plan
 from fabric_pg._control.departure import sign_off
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.stop_agreement import StopAgreement
+from fabric_pg._control.summons import Summons
 from fabric_pg._control.tracker import WORLD, PendingOp
 from fabric_pg._control.unconfirmed import Reach
 from fabric_pg._control.waiting import exchange
@@ -42,6 +43,7 @@ from fabric_pg._process.exit import ExitHook, is_failure, set_exit_code
 from fabric_pg._process.logs import log
 from fabric_pg._process.signals import SIGNAL_COUNTER
 from fabric_pg._process.stacks import calling_line, threads_at_work
+from fabric_pg._process.workers import dismiss_idle_workers
 from fabric_pg._runtime import mesh
 from fabric_pg._runtime.abort_steps import AbortState, run_steps
 from fabric_pg._runtime.group_factory import GroupFactory
@@ -108,7 +110,8 @@ class Generation:
         self.traffic: Traffic = Traffic(control, self.process_groups, origins, self.fence, insight.before_reduction)
         self.stop_agreement = StopAgreement(control)
         self.run_end = RunEndAgreement(control, self.traffic, settings.teardown_timeout / 2)
-        responders = [self.stop_agreement.respond, self.run_end.respond, insight.respond]
+        self._summons = Summons(control)
+        responders = [self._summons.respond, self.stop_agreement.respond, self.run_end.respond, insight.respond]
         self.supervisor = Supervisor(control, self.traffic, settings, request_stop, responders, self.process_groups)
         self.rendezvous = Rendezvous(control, settings, self.supervisor, insight)
         has_work_at_exit = spec.size > 1 or settings.on_abort or spec.default_group == "owned"
@@ -289,9 +292,19 @@ class Generation:
             # The ranks have the same settings, so each has this error to show, and none needs a peer's.
             self.close()
             raise
-        self._factory = GroupFactory(self.control, spec, self.settings, prefix, self.network, self.traffic.take_lanes)
+        self._factory = GroupFactory(
+            self.control,
+            spec,
+            self.settings,
+            prefix,
+            self.network,
+            self.rendezvous.memory,
+            self._summons,
+            self.traffic.take_lanes,
+        )
         table.open(self._factory)
         remember_job(spec, self.control.processes)
+        self._factory.connect_hosts()
         table.create(WORLD, tuple(range(spec.size)), borrowed=default)
         groups = {NODE: self.control.processes.on_this_host(), **self.settings.declared_groups(spec.rank, spec.size)}
         for name, ranks in groups.items():
@@ -304,10 +317,11 @@ class Generation:
         """Runs on a thread of its own, once."""
         spec = self.spec
         self.exited_at_failure = self.control.processes.exited(range(spec.size))
+        wires = [] if (factory := self._factory) is None else [factory.abort_wires]
         self.process_groups.abort(
             self.control,
             self.network,
-            [lane.abort for lane in self.traffic.lanes()],
+            [*wires, *(lane.abort for lane in self.traffic.lanes())],
             cause,
             self.settings.teardown_timeout,
         )
@@ -383,6 +397,7 @@ class Generation:
             # The process may end next.
             control.await_record(deadline.remaining)
         self.insight.close()
+        dismiss_idle_workers()
         log.debug("Rank %d has closed its groups.", control.rank)
         store, self.spec = self.spec.store, replace(self.spec, store=None)
         if store is not None and client is not None and control.store_host == control.rank:

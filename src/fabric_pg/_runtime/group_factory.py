@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from torch.distributed import ProcessGroup
 
@@ -25,38 +25,30 @@ from fabric_pg._control.departure import drain
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.roll_call import roll_call
 from fabric_pg._control.store import LEFT, ControlStore
+from fabric_pg._control.summons import Summons
 from fabric_pg._control.tracker import WORLD, PendingOp
-from fabric_pg._control.waiting import await_transfer, meet, require_equal, tracking
+from fabric_pg._control.waiting import await_transfer, connect_interruptibly, meet, require_equal, tracking
 from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._foreign.lane import Connect, Lane
-from fabric_pg._network import shared_memory
 from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._network.probe import CONNECT_SECONDS
-from fabric_pg._network.shared_memory import ShmPreference, why_no_shm
+from fabric_pg._network.shared_memory import Exchange, SharedMemory
 from fabric_pg._process.clock import Deadline
-from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._process.logs import log
 from fabric_pg._process.stacks import calling_line
-from fabric_pg._process.threads import Task, run_in_parallel
+from fabric_pg._process.threads import run_in_parallel
 from fabric_pg._runtime.backend_factory import BackendFactory
+from fabric_pg._runtime.on_demand import OnDemandConnection
 from fabric_pg._runtime.settings import Settings
+from fabric_pg._runtime.wiring import Wiring
 from fabric_pg._runtime.world import WorldSpec
 from fabric_pg._transports.local import LocalTransport, MissingTransport
 from fabric_pg._transports.nccl import NcclTransport
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transport
+from fabric_pg._transports.p2p.channel import Channel
+from fabric_pg._transports.protocol import Call, Request, Transport
+from fabric_pg._transports.shm import native
 from fabric_pg._transports.shm.transport import ShmTransport
-
-T = TypeVar("T")
-
-
-def connect_interruptibly(control: ControlPlane, connect: Callable[[], T]) -> T:
-    """Run one of torch's blocking constructors, and give up on it if the job fails."""
-    task = Task("connect", connect)
-    await_transfer(control, task)
-    if isinstance(task.error, RuntimeError) and resource_limit_hit(task.error) is None:
-        raise BrokenConnectionError(str(task.error))
-    return task.result()
 
 
 class GroupFactory:
@@ -69,6 +61,8 @@ class GroupFactory:
         settings: Settings,
         prefix: str,
         network: GlooNetwork,
+        memory: SharedMemory,
+        summons: Summons,
         take_lanes: Callable[[list[ProcessGroup]], list[Lane]],
     ) -> None:
         """`take_lanes` hands over those of some process groups, for us to close."""
@@ -78,10 +72,22 @@ class GroupFactory:
         self._network = network
         self.check = False if network.binding is None else settings.check
         self._is_checked = self.check is not False
-        self._backends = BackendFactory(spec, prefix, network, self._is_checked)
+        self._backends = BackendFactory(spec, prefix, network)
+        self._memory = memory
+        self._summons = summons
+        self._launch_timeout = spec.launch_timeout
+        self._wiring: Wiring | None = None
         self._times_made: Counter[str] = Counter()
         self._comms: list[Communicator] = []
         self._take_lanes = take_lanes
+
+    def connect_hosts(self) -> None:
+        """Every rank calls this, before the first group."""
+        control = self.control
+        if self._network.binding is not None and control.size > 1:
+            with tracking(control, PendingOp.on_world("hosts", "setup", control.size, self._launch_timeout)) as op:
+                exchange = self._meetings_of(op)
+                self._wiring = Wiring(control, self._summons, self._backends, self._memory, exchange, self._is_checked)
 
     def open(
         self,
@@ -105,18 +111,25 @@ class GroupFactory:
             return Communicator(control, members, key, timeout, self._likely_transport(ranks), backend)
         holder = BorrowedGroup(borrowed, name) if borrowed else self._backends.new_group(members, key, backend, timeout)
         transport: Transport = LocalTransport(self._likely_transport(ranks))
-        shm = None
+        channel = connection = None
         if members.size > 1:
-            transport, shm = self._connect(members, key, backend, timeout, holder)
-        cpu = CpuExecutor(control, members, key, shm or transport, self._is_checked)
+            if holder.is_owned and backend == "gloo":
+                stand_in = functools.partial(self._backends.new_gloo, key=f"{key}/public", timeout=timeout)
+                patience = max(timeout, CONNECT_SECONDS)
+                connection = OnDemandConnection(control, self._summons, members, key, patience, holder.get, stand_in)
+            transport, channel = self._connect(members, key, backend, timeout, holder)
+        shm = transport if isinstance(transport, ShmTransport) else None
+        cpu = CpuExecutor(control, members, key, transport, channel, self._is_checked)
         has_nccl = backend == "nccl" and members.size > 1
         cuda = CudaExecutor(cpu, NcclTransport(holder.get), self.check) if has_nccl else None
         # Each call in an adopted group must first see whether that is still there.
         is_adopted, counters = bool(borrowed) and name != WORLD, Counters()
-        cache = PlanCache(control, members, key, counters, shm, cpu.numbers) if shm and not is_adopted else None
+        cache = None
+        if native is not None and channel is not None and not is_adopted:
+            cache = PlanCache(control, members, key, counters, shm, channel, cpu.numbers)
         comm = Communicator(
             control, members, key, timeout, cpu.transport.name, backend, cpu, cuda, holder, cache, is_adopted,
-            why_not_on_cpu, counters=counters,
+            why_not_on_cpu, connection, counters=counters,
         )  # fmt: skip
         self._comms.append(comm)
         return comm
@@ -129,9 +142,13 @@ class GroupFactory:
             else functools.partial(self._connect_lane, members, name, timeout, needs_network)
         )
 
-    def world_transport(self) -> Transport | None:
+    def world_channel(self) -> Channel | None:
         world = self._comms[0].cpu
-        return None if world is None or self._network.binding is None else world.transport
+        return None if world is None else world.channel
+
+    def abort_wires(self) -> None:
+        if self._wiring is not None:
+            self._wiring.abort()
 
     def comms(self) -> list[Communicator]:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
@@ -162,6 +179,8 @@ class GroupFactory:
         for lane in lanes:
             lane.stop_calls(patient)
         deadline = Deadline(self._settings.teardown_timeout)
+        for connection in filter(None, (comm.connection for comm in comms)):
+            connection.withdraw(deadline)
         groups = {comm.key: comm.members.ranks for comm in comms if comm.members.index >= 0}
         groups |= {lane.key: lane.members.ranks for lane in lanes if lane.transport is not None}
         drain(self.control, groups, deadline, patient)
@@ -169,10 +188,15 @@ class GroupFactory:
 
     def release(self, deadline: Deadline, lanes: Sequence[Lane]) -> None:
         """At the generation's end."""
-        self._disconnect(self.comms(), deadline, lanes)
+        wiring, self._wiring = self._wiring, None
+        if wiring is not None:
+            wiring.stop()
+        self._disconnect(self.comms(), deadline, lanes, wiring)
         self._backends.release()
 
-    def _disconnect(self, comms: Sequence[Communicator], deadline: Deadline, lanes: Sequence[Lane] = ()) -> None:
+    def _disconnect(
+        self, comms: Sequence[Communicator], deadline: Deadline, lanes: Sequence[Lane], wiring: Wiring | None = None
+    ) -> None:
         aborted = self.control.has_failed
         deadline = Deadline(min(deadline.remaining, REAP_SECONDS) if aborted else max(deadline.remaining, REAP_SECONDS))
         steps: list[Callable[[], None]] = [
@@ -180,6 +204,7 @@ class GroupFactory:
         ]
         steps += [functools.partial(comm.process_group.close, aborted) for comm in comms if comm.process_group]
         steps += [lane.close for lane in lanes]
+        steps += [] if wiring is None else [wiring.close]
         # NCCL shuts down in step with the other members, who may take their groups in another order.
         for error in run_in_parallel("reaper", steps, deadline):
             if not (aborted and isinstance(error, TimeoutError)):
@@ -202,38 +227,48 @@ class GroupFactory:
 
     def _likely_transport(self, ranks: tuple[int, ...]) -> str:
         """For a rank that connects to nobody in this group."""
-        if self._network.binding is None:
-            return MissingTransport().name
-        could_share = self.control.processes.are_on_one_machine(ranks) and not why_no_shm(self._settings.network)
-        return ShmTransport.name if could_share else self._network.binding.transport
+        could_share = self._network.binding is not None and not self._memory.why_not(ranks)
+        return ShmTransport.name if could_share else self._backends.transport_name
 
     def _connect(
         self, members: Members, key: str, backend: str, timeout: float, holder: GroupHolder
-    ) -> tuple[Transport, ShmTransport | None]:
-        control, verb = self.control, "create" if holder.is_owned else "adopt"
-        with self._opening(members, key, Call(verb, (repr(members.name), str(list(members.ranks)))), timeout) as op:
-            own = [f"{verb} on {backend}", ShmPreference.of(self._settings.network)]
-            values = meet(control, op, own, lambda: self._check_absentees(op))
-            require_equal(control, Reason.BACKENDS_DIFFER, {rank: row[0] for rank, row in values.items()}, op)
+    ) -> tuple[Transport, Channel | None]:
+        control, wiring, verb = self.control, self._wiring, "create" if holder.is_owned else "adopt"
+        with self._opening(members, key, Call(verb, (repr(members.name), members.listing)), timeout) as op:
+            values = meet(control, op, f"{verb} on {backend}", inquire=lambda: self._check_absentees(op))
+            require_equal(control, Reason.BACKENDS_DIFFER, values, op)
             op.restart_timeout(max(timeout, CONNECT_SECONDS))
-            transport = connect_interruptibly(control, lambda: self._backends.new_transport(members, key, timeout))
-            connect_interruptibly(control, holder.get)
-            if self._network.binding is None:
-                return transport, None
-            return transport, self._share_memory(members, op, {rank: row[1] for rank, row in values.items()}, transport)
+            if backend == "nccl":
+                connect_interruptibly(control, holder.get)
+            if wiring is None:
+                return MissingTransport(), None
+            shared, channel = (
+                wiring.share_memory(members, key, self._meetings_of(op)),
+                wiring.open_channel(members, key),
+            )
+            if isinstance(shared, ShmTransport):
+                return shared, channel
+            tree = wiring.new_tree(members, key, channel, shared)
+            # So that connecting does not count against the deadline of the first call.
+            await_transfer(control, tree.start(Request("barrier"), Call("connect", number=0), op.timeout))
+            return tree, channel
 
     def _connect_lane(
         self, members: Members, name: str, timeout: float, needs_network: bool, check: Callable[[], None]
     ) -> tuple[Transport | None, str]:
         """The call that needs it is the pending one, and has the deadline."""
-        key = self._next_key(f"/{name}", members.ranks)
+        key, wiring = self._next_key(f"/{name}", members.ranks), self._wiring
         op = PendingOp(members.name, key, Call("connect", number=0), members.ranks, timeout)
-        preferences = meet(self.control, op, ShmPreference.of(self._settings.network), check)
-        if (shm := self._share_memory(members, op, preferences, MissingTransport())) is not None:
-            return shm, key
-        if not needs_network:
+        meet(self.control, op, None, check)
+        if wiring is None or (not needs_network and self._memory.why_not(members.ranks)):
             return None, key
-        return connect_interruptibly(self.control, lambda: self._backends.new_transport(members, key, timeout)), key
+        if isinstance(shared := wiring.share_memory(members, key, self._meetings_of(op)), ShmTransport):
+            return shared, key
+        return wiring.new_tree(members, key, wiring.open_channel(members, key), shared) if needs_network else None, key
+
+    def _meetings_of(self, op: PendingOp) -> Exchange:
+        numbers = itertools.count()
+        return lambda value: meet(self.control, replace(op, key=f"{op.key}/memory-{next(numbers)}"), value)
 
     def _opening(
         self, members: Members, key: str, call: Call, timeout: float
@@ -241,22 +276,6 @@ class GroupFactory:
         require_no_call_under_way()
         call = replace(call, number=0, source=calling_line())
         return tracking(self.control, PendingOp(members.name, key, call, members.ranks, timeout))
-
-    def _share_memory(
-        self, members: Members, op: PendingOp, values: dict[int, Any], p2p: Transport
-    ) -> ShmTransport | None:
-        control, preferences = self.control, {rank: ShmPreference(*values[rank]) for rank in members.ranks}
-        all_gather = functools.partial(meet, control, replace(op, key=f"{op.key}/memory"))
-        is_one_machine = control.processes.are_on_one_machine(members.ranks)
-        link = shared_memory.connect(control.rank, preferences, is_one_machine, all_gather)
-        if not isinstance(link, str):
-            return ShmTransport(link, members.ranks, members.index, self._is_checked, p2p)
-        if any(preference.is_required for preference in preferences.values()):
-            raise ValueError(
-                f"`transport` is 'shm', but group {members.name!r} cannot share memory: {link}. Use 'auto'."
-            )
-        log.debug("Group %r does not share memory: %s.", members.name, link)
-        return None
 
     def _check_absentees(self, op: PendingOp) -> None:
         """Fail before the deadline if a missing member never will arrive."""

@@ -25,7 +25,7 @@ from fabric_pg._c10d.tables import forget_all_groups, is_registered, registered_
 from fabric_pg._comm.communicator import Communicator
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
-from fabric_pg._control.waiting import tracking
+from fabric_pg._control.waiting import connect_interruptibly, tracking
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._network.disconnect import disconnect_from
 from fabric_pg._network.gloo_network import GlooNetwork
@@ -34,7 +34,6 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import end_within
 from fabric_pg._process.logs import log
 from fabric_pg._process.threads import Task, run_in_parallel
-from fabric_pg._runtime.group_factory import connect_interruptibly
 from fabric_pg._runtime.world import WorldSpec
 
 T = TypeVar("T")
@@ -130,11 +129,11 @@ class ProcessGroups:
         self,
         control: ControlPlane,
         network: GlooNetwork | None,
-        lanes: list[Callable[[], None]],
+        others: list[Callable[[], None]],
         cause: Cause,
         seconds: float,
     ) -> None:
-        """Abort all groups and transports in parallel, within `seconds`."""
+        """Abort all groups and transports in parallel with the `others`, within `seconds`."""
 
         store, groups = self._spec().store, self.in_scope()
         on_gpu = [group for group in groups if backend_name(group) == "nccl"]
@@ -167,7 +166,7 @@ class ProcessGroups:
         self.former.update(groups)
         ABORTED.update(dict.fromkeys(self.former, cause.message))
         aborts: list[Callable[[], None]] = [comm.cpu.transport.abort for comm in self._comms() if comm.cpu]
-        aborts += lanes
+        aborts += others
         aborts += [abort_nccl_groups, *(functools.partial(abort_one, group) for group in groups if group not in on_gpu)]
         if network is not None and network.is_lazy:
             aborts.append(functools.partial(abort_lazy, network))

@@ -17,6 +17,7 @@ from fabric_pg._insight.insight import Insight
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
 from fabric_pg._network.ports import Address, reserve
+from fabric_pg._network.shared_memory import SharedMemory, ShmPreference
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.processes import ProcessId, ProcessTable
 from fabric_pg._runtime.settings import Settings
@@ -44,6 +45,8 @@ class Rendezvous:
         self._charter = Charter("", [], None)
         # Of the job's keys in its store.
         self.prefix = "alone"
+        self._token = ""
+        self.memory: SharedMemory
         self.negotiation: Negotiation | None = None
         self.standby_addresses: dict[int, Address] = {}
 
@@ -68,8 +71,12 @@ class Rendezvous:
                 self._insight.open(spec.store, 0 if spec.handover is None else spec.handover.generation)
             absentees = _Absentees(control, spec, op, self._settings.heartbeat_timeout)
             own = [ProcessId.of_this_process(), self._settings.shared_part(), f"{spec.size} ranks"]
+            own += [ShmPreference.of(self._settings.network), secrets.token_hex(16) if control.rank == 0 else ""]
             values = meet(control, op, own, absentees.check if is_first else None)
         control.set_processes(ProcessTable(control.rank, {rank: ProcessId(*row[0]) for rank, row in values.items()}))
+        preferences = {rank: ShmPreference(*row[3]) for rank, row in values.items()}
+        self._token = values[0][4]
+        self.memory = SharedMemory(control.rank, preferences, control.processes, self._token)
         self._insight.watch_processes()
         require_equal(control, Reason.WORLD_SIZES_DIFFER, {rank: row[2] for rank, row in values.items()}, op)
         require_equal(control, Reason.SETTINGS_DIFFER, {rank: row[1] for rank, row in values.items()}, op)
@@ -92,11 +99,11 @@ class Rendezvous:
             host = (choice.endpoints[0].address if isinstance(choice, Binding) else "") or negotiation.own_route()
             self._standby_port = reserve(Address(host, 0))
             address = Address(host, self._standby_port.getsockname()[1])
-        values = negotiation.exchange([*address, secrets.token_hex(16), identity(self._settings.shared_part())])
+        values = negotiation.exchange([*address, identity(self._settings.shared_part())])
         self.standby_addresses = {rank: Address(*row[:2]) for rank, row in values.items()}
-        identities = [values[rank][3] for rank in sorted(values)]
+        identities = [values[rank][2] for rank in sorted(values)]
         # A process that joins needs Gloo to get its state.
-        self._charter = Charter(values[0][2], identities, main_address if isinstance(choice, Binding) else None)
+        self._charter = Charter(self._token, identities, main_address if isinstance(choice, Binding) else None)
         return choice
 
     def membership(self) -> Membership:

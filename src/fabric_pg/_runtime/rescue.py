@@ -1,7 +1,6 @@
 """Carries the calls of a failed job's groups over new Gloo connections, so that a sharded model can still be saved."""
 
 import contextlib
-import functools
 import json
 from collections.abc import Collection
 from dataclasses import replace
@@ -26,7 +25,9 @@ from fabric_pg._process.clock import Deadline
 from fabric_pg._process.threads import Task, run_in_parallel
 from fabric_pg._runtime.backend_factory import BackendFactory
 from fabric_pg._runtime.world import WorldSpec
+from fabric_pg._transports.p2p.switchboard import Switchboard
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer, Transport
+from fabric_pg._transports.tree.transport import TreeTransport
 
 # For a rank that is busy, as with loading data, to notice the failure.
 _ARRIVAL_SECONDS = 60.0
@@ -46,7 +47,8 @@ class Rescue:
         """`groups` are the aborted ones. The job has closed, but torch's default group still has its store."""
         self._control, self._groups, self._timeout = control, groups, spec.launch_timeout
         self._store, self._prefix = default_store(), f"{prefix}/rescue"
-        self._backends = BackendFactory(replace(spec, store=self._store), self._prefix, network, is_checked=True)
+        self._backends = BackendFactory(replace(spec, store=self._store), self._prefix, network)
+        self._switchboard = Switchboard(control.rank, self._dial, None, {})
         self._transports: dict[str, Transport] = {}
 
     def begin(self, step: int | None) -> bool:
@@ -59,7 +61,7 @@ class Rescue:
 
     def end(self) -> None:
         door.remove_handler(self)
-        steps = [transport.close for transport in self._transports.values()]
+        steps = [self._switchboard.close, *(transport.close for transport in self._transports.values())]
         run_in_parallel("reaper", [*steps, self._backends.release], Deadline(REAP_SECONDS))
 
     def make(self, invocation: Invocation) -> Any:
@@ -79,6 +81,7 @@ class Rescue:
                         finish()
                         return invocation.returning(finished_work(operation.results))
         # The peers must not wait for this rank. The job's own handler comes next, and raises the failure.
+        self._switchboard.mailbox.abort()
         for transport in self._transports.values():
             transport.abort()
         return NotImplemented
@@ -102,11 +105,27 @@ class Rescue:
         # The groups that FSDP shards over may have one name for different ranks.
         key = f"{members.name}-{members.ranks[0]}"
         if key not in self._transports:
-            task = Task("connect", functools.partial(self._backends.new_transport, members, key, self._timeout))
-            if not _await(task, _ARRIVAL_SECONDS) or task.error is not None:
-                raise BrokenConnectionError(str(task.error))
-            self._transports[key] = task.result()
+            channel, hosts = (
+                self._switchboard.open_channel(key, members.ranks),
+                [[index] for index in range(members.size)],
+            )
+            mesh = self._backends.new_mesh(members, key)
+            self._transports[key] = TreeTransport(self._backends.transport_name, channel, hosts, True, mesh, None)
         return self._transports[key]
+
+    def _dial(self, rank: int) -> None:
+        """Neighbours in a tree both do this, at the same call."""
+
+        def connect() -> None:
+            key = "{}/wire/{}-{}".format(self._prefix, *sorted((self._control.rank, rank)))
+            try:
+                self._switchboard.connect(
+                    rank, self._backends.new_pair(PrefixStore(key, own_connection(self._store)), rank)
+                )
+            except (OSError, RuntimeError) as error:
+                self._switchboard.connect(rank, str(error))
+
+        Task("connect", connect)
 
 
 def _await(transfer: Transfer, seconds: float) -> bool:

@@ -80,7 +80,7 @@ class Peers:
         return {rank: pickle.loads(data.numpy().data) for rank, data in received.items()}
 
     def transfer(self, op: str, sends: Mapping[int, list[Tensor]], receives: Mapping[int, list[Tensor]]) -> None:
-        """Both sides list the same shapes in the same order. In rounds, since each message takes a thread."""
+        """Both sides list the same shapes in the same order. In rounds, so that few copies exist at a time."""
         outgoing = {rank: _messages(tensors) for rank, tensors in sends.items()}
         incoming = {rank: _messages(tensors) for rank, tensors in receives.items()}
         for turn in range(max(map(len, itertools.chain(outgoing.values(), incoming.values())), default=0)):

@@ -5,7 +5,7 @@ A call is reduced to two numbers, its digest and its balance, which each transpo
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,8 +24,11 @@ def digest(*values: object) -> int:
 
 def digest_of(call: Call) -> int:
     """The cache would keep a large call's terms alive."""
-    is_small = len(call.terms) <= _FEW_TERMS and sum(map(len, call.terms)) <= _SHORT_TERMS
-    return (digest if is_small else digest.__wrapped__)(call.op, call.terms)
+    return (digest if are_short(call.terms) else digest.__wrapped__)(call.op, call.terms)
+
+
+def are_short(terms: Sequence[str]) -> bool:
+    return len(terms) <= _FEW_TERMS and sum(map(len, terms)) <= _SHORT_TERMS
 
 
 def balance(call: Call, rank: int) -> int:
@@ -35,11 +38,6 @@ def balance(call: Call, rank: int) -> int:
     given = sum(digest(rank, member, piece) for member, piece in enumerate(call.sends))
     taken = sum(digest(member, rank, piece) for member, piece in enumerate(call.receives))
     return (given - taken) % MODULUS
-
-
-def do_p2p_calls_match(send: Call, recv: Call) -> bool:
-    """Only their first terms, the dtype and shape, must be equal."""
-    return send.terms[0] == recv.terms[0]
 
 
 def raise_disagreement(call: Call, size: int, all_gather: Callable[[Request], Iterable[Transfer]]) -> Steps:

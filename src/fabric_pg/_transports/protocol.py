@@ -1,5 +1,6 @@
 """What the layers above ask of a transport, and how it answers."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,10 +27,20 @@ Kind = Literal[
 
 # Every transport can add and multiply these.
 NATIVE_DTYPES = (torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64)
-# Tags from here up are the transport's own.
+# Tags from here up are our own.
 TAG_LIMIT = 1 << 30
 # Characters that one member takes in, to explain a mismatch.
 _ALL_TERMS = 64 << 20
+
+
+def spec(tensor: Tensor) -> str:
+    """'float32[2, 3]'. All tensors of one element count as one shape."""
+    return _spec(tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{'[1]' if shape.numel() == 1 else list(shape)}"
 
 
 class Moment(NamedTuple):
@@ -74,6 +85,12 @@ class Call:
 
     def place(self, number: int | None, earlier: Sequence[EarlierCall]) -> None:
         self.number, self.earlier = number, earlier
+
+    def with_term(self, old: str, new: str) -> "Call":
+        def swap(terms: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple([new if term == old else term for term in terms]) if terms else ()
+
+        return Call(self.op, swap(self.terms), swap(self.sends), swap(self.receives))
 
     def __str__(self) -> str:
         return clip(self.in_full())
@@ -141,7 +158,7 @@ class Capabilities(NamedTuple):
 
 
 class Transport(Protocol):
-    """Carries the CPU tensors of one group. One collective runs at a time, and point-to-point calls run beside it."""
+    """Carries the CPU collectives of one group, one at a time."""
 
     @property
     def name(self) -> str: ...
@@ -150,7 +167,7 @@ class Transport(Protocol):
     def capabilities(self) -> Capabilities: ...
 
     def start(self, request: Request, call: Call, seconds: float) -> Transfer:
-        """Begin without blocking. In a checked group, and in any message, no data arrives unless the calls agree.
+        """Begin without blocking. In a checked group, no data arrives unless the calls agree.
 
         The caller enforces the deadline; `seconds` only tells how long the transport must be willing to wait.
         """

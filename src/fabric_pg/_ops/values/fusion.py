@@ -1,5 +1,6 @@
 """Reducing many tensors and numbers in one exchange for each dtype and device."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fabric_pg._compat import CPU, flatten
+from fabric_pg._compat import flatten
 from fabric_pg._ops import in_place
 from fabric_pg._ops.values import scalars
 from fabric_pg._ops.values.operation import Operation
@@ -45,7 +46,7 @@ def reduce_all(
     batches = [[tensors[index] for index in indices] for indices in kinds.values()]
     pieces = [_for_the_wire(batch, op, weight) for batch in batches]
     if numbers:
-        pieces.append(_spread(numbers, op, weight))
+        pieces.append(_as_tensor(_spread(numbers, op, weight)))
     devices = {piece.device.type: piece.device for piece in pieces}
     totals: dict[str, Weight] = dict.fromkeys(devices, operation.comm.members.size)
     if weight is not None:
@@ -60,7 +61,15 @@ def reduce_all(
         parts = _unflatten(piece.to(_result_dtype(batch[0].dtype, op)), batch)
         for index, part in zip(indices, parts, strict=True):
             results[index] = part
-    return Reduced(results, _read(pieces[len(batches)], op, totals["cpu"]) if numbers else [], totals)
+    return Reduced(results, _read(pieces[len(batches)].tolist(), op, totals["cpu"]) if numbers else [], totals)
+
+
+def reduce_numbers(operation: Operation, numbers: Sequence[Number]) -> list[Number]:
+    """The exchange that `reduce_all` makes of numbers without a weight, in a fraction of its time."""
+    op = operation.op
+    lanes = _spread(numbers, op, None)
+    operation.replay(in_place.all_reduce, _as_tensor(lanes), "sum" if op == "mean" else op)
+    return _read(lanes, op, operation.comm.members.size)
 
 
 def move(weight: Weight, device: torch.device) -> Weight:
@@ -113,19 +122,24 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _spread(numbers: Sequence[Number], op: str, weight: Weight | None) -> Tensor:
+def _spread(numbers: Sequence[Number], op: str, weight: Weight | None) -> "array[Any]":
     if op in ("min", "max"):
-        return torch.tensor(scalars.spread_for_extreme(numbers, op), dtype=torch.int64, device=CPU)
+        return array("q", scalars.spread_for_extreme(numbers, op))
     if weight is not None:
         factor = float(weight)
         numbers = [number * factor if factor else 0.0 for number in numbers]
-    return torch.tensor(scalars.spread_for_sum(numbers), dtype=torch.float64, device=CPU)
+    return array("d", scalars.spread_for_sum(numbers))
 
 
-def _read(piece: Tensor, op: str, total: Weight) -> list[Number]:
+def _as_tensor(lanes: "array[Any]") -> Tensor:
+    """On the same memory."""
+    return torch.frombuffer(lanes, dtype=torch.int64 if lanes.typecode == "q" else torch.float64)
+
+
+def _read(lanes: Sequence[Any], op: str, total: Weight) -> list[Number]:
     if op in ("min", "max"):
-        return scalars.read_extremes(piece.tolist(), op)
-    sums = scalars.read_sums(piece.tolist())
+        return scalars.read_extremes(lanes, op)
+    sums = scalars.read_sums(lanes)
     divisor = (total.item() if isinstance(total, Tensor) else total) or float("nan")
     return [total / divisor for total in sums] if op == "mean" else sums
 
@@ -142,9 +156,13 @@ def _exchange(operation: Operation, op: str, pieces: list[Tensor]) -> list[Tenso
         first = pieces[indices[0]]
         if len(indices) == 1:
             # A weight is needed again for the gradients.
-            results[indices[0]] = operation.run(in_place.all_reduce, first.clone() if first.numel() == 1 else first, op)
+            results[indices[0]] = operation.replay(
+                in_place.all_reduce, first.clone() if first.numel() == 1 else first, op
+            )
             continue
-        wire = operation.run(in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op)
+        wire = operation.replay(
+            in_place.all_reduce, torch.cat([pieces[index].to(first.device) for index in indices]), op
+        )
         for index, part in zip(indices, wire.split([pieces[index].numel() for index in indices]), strict=True):
             results[index] = part.to(pieces[index].device)
     return results

@@ -1,8 +1,8 @@
 """The exchanges behind one operation, under that operation's name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,11 +14,23 @@ from fabric_pg._diagnosis import blame
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._process.stacks import calling_line
+from fabric_pg._transports.check import are_short
 from fabric_pg._transports.protocol import Call
 
 T = TypeVar("T")
 
 Convention = Literal["sum", "local"]
+
+
+class _Renamed(NamedTuple):
+    """A planner under another name. Equal ones are one planner to the plan cache."""
+
+    prepare: Callable[..., Plan[Any]]
+    op: str
+    terms: tuple[str, ...]
+
+    def __call__(self, comm: Communicator, *arguments: Any) -> Plan[Any]:
+        return replace(self.prepare(comm, *arguments), call=Call(self.op, self.terms))
 
 
 @dataclass(slots=True)
@@ -52,6 +64,16 @@ class Operation:
         result = self.comm.exchange(renamed, self.timeout)
         self.number = self.number or call.number
         return result
+
+    def replay(self, prepare: Callable[..., Plan[T]], *arguments: Any) -> T:
+        """Like `run`, through the plan cache. Not if a backward pass needs its line, or the cache would grow large."""
+        if self.source or not are_short(self.terms):
+            return self.run(prepare, *arguments)
+        planner = cast(Callable[..., Plan[T]], _Renamed(prepare, self.op, self.terms))
+        return self.comm.replay_or_exchange(planner, arguments, self.timeout)
+
+    def expect_backward(self) -> None:
+        self.describe()
 
     def confirm_read(self, value: Any) -> None:
         """Once the host has read it for a Python result. An aborted NCCL call may have written it.

@@ -15,7 +15,7 @@ from fabric_pg._ops import in_place
 from fabric_pg._ops.reductions import require_reducible
 from fabric_pg._ops.validation import is_bare, require_input, require_no_tangent, require_storage, require_untraced
 from fabric_pg._ops.values import scalars
-from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, weigh
+from fabric_pg._ops.values.fusion import Reduced, Weight, move, reduce_all, reduce_numbers, weigh
 from fabric_pg._ops.values.graph import Gradients, add_up, attach, models_of
 from fabric_pg._ops.values.nesting import PyTree
 from fabric_pg._ops.values.operation import Convention, Operation, require_convention
@@ -30,6 +30,9 @@ _LOWEST_ON_GPU, _HIGHEST_ON_GPU = 1e-200, 1e200
 
 def reduce(operation: Operation, x: Any, weight: Any = None, grad: Convention = "sum") -> Any:
     require_convention(grad)
+    if type(x) is float and weight is None:
+        operation.terms = ("x: number",)
+        return reduce_numbers(operation, (x,))[0]
     weight, tree = _as_weight(weight), PyTree(x, "x")
     leaves = _Leaves(tree, operation.op)
     is_on_gpu_alone = leaves.tensors and not leaves.numbers and not any(tensor.is_cpu for tensor in leaves.tensors)
@@ -37,6 +40,8 @@ def reduce(operation: Operation, x: Any, weight: Any = None, grad: Convention = 
         raise ValueError(f"`weight` is {weight}. For CUDA tensors, scale it to between 1e-200 and 1e200.")
     options = {"weighted": weight is not None, f"grad={grad!r}": leaves.has_gradients}
     operation.terms = (*leaves.terms, *(term for term, applies in options.items() if applies))
+    if leaves.has_gradients:
+        operation.expect_backward()
     with torch.no_grad():
         reduced = reduce_all(operation, operation.op, leaves.tensors, leaves.numbers, weight)
         if weight is not None and (scale := _better_scale(reduced)) is not None:
@@ -59,7 +64,9 @@ def vote(operation: Operation, flag: Any) -> bool:
         require_storage("flag", flag)
     is_any, is_set = operation.op == "any", bool(flag)
     operation.confirm_read(flag)
-    return operation.run(in_place.vote, operation.op, is_set == is_any) == is_any
+    ballot = bytearray([is_set == is_any])
+    operation.replay(in_place.tally, torch.frombuffer(ballot, dtype=torch.uint8))
+    return bool(ballot[0]) == is_any
 
 
 class _Leaves:

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from fabric_pg._c10d.backends import NativeWork
 from fabric_pg._c10d.work import wait_natively
+from fabric_pg._process.workers import run_on_worker
 from fabric_pg._transports.protocol import BrokenConnectionError
 
 _MILLISECOND = timedelta(milliseconds=1)
@@ -49,3 +50,26 @@ class NativeTransfer:
             raise BrokenConnectionError(str(error)) from None
         finally:
             del work
+
+
+class MessageTransfer:
+    """A Gloo send or receive. It cannot be polled, and a timed-out wait closes the group, so a thread waits."""
+
+    def __init__(self, work: NativeWork, timeout: timedelta) -> None:
+        self._waiting = run_on_worker("p2p", functools.partial(_problem_of, work, timeout))
+
+    def poll(self, seconds: float) -> bool:
+        if not self._waiting.poll(seconds):
+            return False
+        if (problem := self._waiting.result()) is not None:
+            raise BrokenConnectionError(problem)
+        return True
+
+
+def _problem_of(work: NativeWork, timeout: timedelta) -> str | None:
+    """Not the exception, whose traceback holds the work, and through it Gloo's sockets."""
+    try:
+        wait_natively(work, timeout)
+    except RuntimeError as error:
+        return str(error)
+    return None

@@ -3,7 +3,6 @@ from typing import Any
 
 from torch import Tensor
 
-MOST_MEMBERS: int
 # Of the file, for each member.
 REGION_BYTES: int
 
@@ -35,14 +34,33 @@ class Link:
         """End this member's waits, and the others' waits for it."""
     def close(self) -> None: ...
 
+class Pipes:
+    """A link used for messages to its other members. If it is closed or corrupt, that is a `ConnectionError`."""
+
+    def __new__(cls, link: Link, /) -> Pipes: ...
+    def longest_frame(self) -> int: ...
+    def put(self, peer: int, frame: bytes, /) -> bool:
+        """False, with nothing written, if there is no room."""
+    def take(self, peer: int, /) -> bytearray | None: ...
+    def write(self, peer: int, address: int, length: int, /) -> int:
+        """Bare data, between two frames. Returns how many bytes there was room for."""
+    def read(self, peer: int, address: int, length: int, /) -> int: ...
+    def has_data(self, peer: int, /) -> bool: ...
+    def is_gone(self, peer: int, /) -> bool: ...
+    def rings(self) -> int:
+        """Changes when data has come, when a full pipe has room, and with `ring`."""
+    def ring(self) -> None: ...
+    def await_ring(self, seen: int, seconds: float, /) -> None: ...
+
 class Replayer:
     """Runs recorded scripts while `blockers` is empty. It takes from `numbers`, and notes each in `entered[key]`."""
 
     def __new__(
         cls,
-        link: Link,
-        types: tuple[type, ...],
-        records: dict[Hashable, Any],
+        link: Link | None,
+        vocabulary: tuple[tuple[type, ...], tuple[object, ...], tuple[Callable[[], object], ...]],
+        records: dict[tuple[Hashable, ...], Any],
+        resize: Callable[[tuple[Hashable, ...], tuple[Tensor, ...]], object],
         unfinished: list[Any],
         blockers: set[object],
         numbers: Iterator[int],
@@ -54,9 +72,11 @@ class Replayer:
     ) -> Replayer: ...
     def signature_of(
         self, plan: object, arguments: tuple[Any, ...], timeout: object, /
-    ) -> tuple[Hashable, tuple[Tensor, ...]] | None:
+    ) -> tuple[tuple[Hashable, ...], tuple[Tensor, ...]] | None:
         """The key of the call's record and its tensors, unless it cannot have a record."""
     def run(self, plan: object, arguments: tuple[Any, ...], timeout: object, /) -> Any:
         """The result, or `markers[0]` if nothing was done, or `markers[1]` if the call is now in `unfinished`."""
+    def start(self, plan: object, arguments: tuple[Any, ...], timeout: object, /) -> Any:
+        """Like `run`, with less patience."""
     def totals(self) -> tuple[int, int, float]:
         """Calls, bytes and seconds."""

@@ -207,14 +207,17 @@ static void keep_own_piece(const Exchange *exchange, size_t rank) {
     if (target.start != source.start) deliver(take, target, source.start);
 }
 
+void exchange_publish(Exchange *exchange, Segment *segment) {
+    if (exchange->is_published) return;
+    fill_slot(exchange, segment);
+    segment_publish(segment);
+    exchange->is_published = true;
+}
+
 Status exchange_advance(Exchange *exchange, Segment *segment, int64_t deadline) {
     const Script *script = exchange->script;
     while (true) {
-        if (!exchange->is_published) {
-            fill_slot(exchange, segment);
-            segment_publish(segment);
-            exchange->is_published = true;
-        }
+        exchange_publish(exchange, segment);
         Status status = segment_await(segment, deadline);
         if (status == DONE && exchange->round == 0) status = check_headers(exchange, segment);
         if (status != DONE) return status;

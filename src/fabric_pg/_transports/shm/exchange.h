@@ -43,5 +43,7 @@ typedef struct {
 bool script_complete(Script *script, size_t rank, size_t size);
 
 void exchange_begin(Exchange *exchange, const Script *script, unsigned char *const *buffers, uint64_t number);
+/* Lets the current step's data set out, unless it has. */
+void exchange_publish(Exchange *exchange, Segment *segment);
 /* After DONE or DISAGREED, all members are ready for the next call. */
 Status exchange_advance(Exchange *exchange, Segment *segment, int64_t deadline);

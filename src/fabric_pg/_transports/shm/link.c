@@ -5,13 +5,15 @@
 static const char CAPSULE[] = "fabric_pg script";
 static const char *const PATTERNS[] = {"", "all_reduce", "reduce", "reduce_scatter"};
 
+PyTypeObject *link_type;
+
 static unsigned long generation;
 
 void disown_links(void) { generation++; }
 
-static bool is_usable(const Link *link) { return !link->is_closed && link->generation == generation; }
+bool link_is_usable(const Link *link) { return !link->is_closed && link->generation == generation; }
 
-bool link_is_free(const Link *link) { return link->status == DONE && !link->has_disagreed && is_usable(link); }
+bool link_is_free(const Link *link) { return link->status == DONE && !link->has_disagreed && link_is_usable(link); }
 
 const Prepared *open_prepared(const Link *link, PyObject *capsule) {
     const Prepared *prepared = PyCapsule_GetPointer(capsule, CAPSULE);
@@ -27,25 +29,49 @@ void link_begin(Link *link, PyObject *capsule, const Prepared *prepared, uint64_
 }
 
 static void detach_if_due(Link *link) {
-    if (link->is_closed && !link->is_polled && link->segment.memory) segment_detach(&link->segment);
+    if (link->is_closed && !link->visitors && link->segment.memory) segment_detach(&link->segment);
+}
+
+PyThreadState *link_enter(Link *link) {
+    link->visitors++;
+    return PyEval_SaveThread();
+}
+
+void link_exit(Link *link, PyThreadState *thread) {
+    PyEval_RestoreThread(thread);
+    link->visitors--;
+    detach_if_due(link);
+}
+
+int64_t deadline_in(PyObject *number) {
+    const double seconds = PyFloat_AsDouble(number);
+    return now() + (int64_t)((seconds > 0 ? seconds < 1 ? seconds : 1 : 0) * 1e9);
+}
+
+static Status note_status(Link *link, Status status) {
+    link->status = status;
+    link->has_disagreed |= status == DISAGREED;
+    if (status != PENDING) Py_CLEAR(link->prepared);
+    return status;
+}
+
+Status link_try(Link *link) {
+    if (!link_is_usable(link) || !segment_spin(&link->segment)) return PENDING;
+    return note_status(link, exchange_advance(&link->exchange, &link->segment, 0));
 }
 
 Status link_poll(Link *link, int64_t deadline) {
     if (link->status != PENDING || link->is_polled) return link->status;
-    if (!is_usable(link)) {
+    if (!link_is_usable(link)) {
         link->segment.awaited = link->segment.rank;
         return PEER_GONE;
     }
     link->is_polled = true;
-    PyThreadState *thread = PyEval_SaveThread();
+    PyThreadState *thread = link_enter(link);
     const Status status = exchange_advance(&link->exchange, &link->segment, deadline);
-    PyEval_RestoreThread(thread);
+    link_exit(link, thread);
     link->is_polled = false;
-    link->status = status;
-    link->has_disagreed |= status == DISAGREED;
-    if (status != PENDING) Py_CLEAR(link->prepared);
-    detach_if_due(link);
-    return status;
+    return note_status(link, status);
 }
 
 static PyObject *new_link(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -161,9 +187,8 @@ static PyObject *start(Link *link, PyObject *args) {
 }
 
 static PyObject *poll_link(Link *link, PyObject *argument) {
-    const double seconds = PyFloat_AsDouble(argument);
-    if (PyErr_Occurred()) return NULL;
-    return PyLong_FromLong(link_poll(link, now() + (int64_t)((seconds > 0 ? seconds < 1 ? seconds : 1 : 0) * 1e9)));
+    const int64_t deadline = deadline_in(argument);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(link_poll(link, deadline));
 }
 
 /* _native.pyi describes them. */

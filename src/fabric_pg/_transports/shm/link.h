@@ -32,20 +32,31 @@ typedef struct {
     Status status;
     /* From then on, the members only compare their calls. */
     bool has_disagreed;
-    /* Whether a thread is inside the segment without the GIL. */
     bool is_polled;
+    /* How many threads are inside the segment without the GIL. */
+    size_t visitors;
     bool is_closed;
     unsigned long generation;
 } Link;
 
 extern PyType_Spec LINK_SPEC;
+/* Set by the module. */
+extern PyTypeObject *link_type;
 
 /* Makes the links that the process has unusable. For the child of a fork, which shares their memory. */
 void disown_links(void);
 
 const Prepared *open_prepared(const Link *link, PyObject *capsule);
+bool link_is_usable(const Link *link);
 bool link_is_free(const Link *link);
+/* Releases the GIL. The segment stays attached until `link_exit`. */
+PyThreadState *link_enter(Link *link);
+void link_exit(Link *link, PyThreadState *thread);
+/* At most a second from now. It may set an exception. */
+int64_t deadline_in(PyObject *seconds);
 /* The link must be free, and `buffers` filled in. */
 void link_begin(Link *link, PyObject *capsule, const Prepared *prepared, uint64_t number);
+/* For an exchange of one step that has been published. It keeps the GIL, and is PENDING unless all are there. */
+Status link_try(Link *link);
 /* Releases the GIL. */
 Status link_poll(Link *link, int64_t deadline);

@@ -1,3 +1,4 @@
+#include "pipes.h"
 #include "replayer.h"
 
 #include <pthread.h>
@@ -6,12 +7,15 @@ static struct PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "fabric_pg.
 
 #define ADD_CONSTANT(module, name) (PyModule_AddIntConstant(module, #name, name) == 0)
 
+/* The type lives as long as the process. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
 static bool fill(PyObject *module) {
-    /* Both live as long as the process. */
-    PyObject *link = PyType_FromSpec(&LINK_SPEC), *replayer = link ? PyType_FromSpec(&REPLAYER_SPEC) : NULL;
-    link_type = (PyTypeObject *)link;
-    return replayer && PyModule_AddObjectRef(module, "Link", link) == 0 &&
-           PyModule_AddObjectRef(module, "Replayer", replayer) == 0 && ADD_CONSTANT(module, MOST_MEMBERS) &&
+    return (link_type = add_type(module, &LINK_SPEC)) && add_type(module, &REPLAYER_SPEC) &&
+           add_type(module, &PIPES_SPEC) &&
            ADD_CONSTANT(module, REGION_BYTES) && ADD_CONSTANT(module, DONE) && ADD_CONSTANT(module, PENDING) &&
            ADD_CONSTANT(module, DISAGREED) && ADD_CONSTANT(module, PEER_GONE) && ADD_CONSTANT(module, CORRUPT);
 }

@@ -4,6 +4,11 @@
 
 /* A call that takes longer goes on in Python, where the watchdog sees it. */
 enum { UNSEEN_NANOSECONDS = 5 * 1000 * 1000 };
+/* An asynchronous call holds its caller for as long as handing it to another thread would take. */
+enum { HANDOVER_NANOSECONDS = 100 * 1000 };
+
+/* Up to here, releasing the GIL and reading the clock would be much of the work. */
+enum { SMALL_BYTES = 16 << 10 };
 
 /* The first fields of a record. */
 enum { SCRIPT, LENGTHS, WRITTEN, RESULT, BYTES };
@@ -11,37 +16,41 @@ enum { SCRIPT, LENGTHS, WRITTEN, RESULT, BYTES };
 /* The members of Python's `Replay`, which `run` returns in place of a result. */
 enum { MISS, UNFINISHED, MARKER_COUNT };
 
-PyTypeObject *link_type;
-
 /* Holds nothing that could hold it, and so needs no part in the garbage collection. */
 typedef struct {
     PyObject_HEAD
+    /* Without one, it only reads signatures. */
     Link *link;
     Vocabulary vocabulary;
-    PyObject *records, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
+    PyObject *records, *resize, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
     unsigned long long calls, bytes;
     int64_t nanoseconds;
 } Replayer;
 
 static void free_replayer(Replayer *self) {
-    PyObject *held[] = {self->records, self->unfinished, self->blockers, self->numbers, self->entered, self->key,
-                        self->mark_written, self->markers, (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
+    PyObject *held[] = {self->records, self->resize,       self->unfinished, self->blockers,
+                        self->numbers, self->entered,      self->key,        self->mark_written,
+                        self->markers, (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
     vocabulary_clear(&self->vocabulary);
     PyObject_Free(self);
-    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_DECREF(held[index]);
+    for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_XDECREF(held[index]);
 }
 
 static PyObject *new_replayer(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *link, *types, *records, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OO!OOO!", link_type, &link, &PyTuple_Type, &types, &PyDict_Type, &records,
-                          &PyList_Type, &unfinished, &PySet_Type, &blockers, &numbers, &PyDict_Type, &entered, &key,
-                          &mark_written, &PyTuple_Type, &markers))
+    PyObject *link, *types, *flags, *probes, *records, *resize, *unfinished, *blockers, *numbers, *entered, *key;
+    PyObject *mark_written, *markers;
+    if (!PyArg_ParseTuple(args, "O(O!O!O!)O!OO!O!OO!OOO!", &link, &PyTuple_Type, &types, &PyTuple_Type, &flags,
+                          &PyTuple_Type, &probes, &PyDict_Type, &records, &resize, &PyList_Type, &unfinished,
+                          &PySet_Type, &blockers, &numbers, &PyDict_Type, &entered, &key, &mark_written, &PyTuple_Type,
+                          &markers))
         return NULL;
+    if (link != Py_None && Py_TYPE(link) != link_type) return PyErr_Format(PyExc_TypeError, "`link` is no link.");
     if (!PyIter_Check(numbers)) return PyErr_Format(PyExc_TypeError, "`numbers` must be an iterator.");
     if (PyTuple_Size(markers) != MARKER_COUNT) return PyErr_Format(PyExc_ValueError, "`markers` must be a pair.");
     Replayer *self = (Replayer *)PyType_GenericAlloc(type, 0);
     if (self == NULL) return NULL;
-    self->link = (Link *)Py_NewRef(link);
+    self->link = link == Py_None ? NULL : (Link *)Py_NewRef(link);
+    self->resize = Py_NewRef(resize);
     self->records = Py_NewRef(records);
     self->unfinished = Py_NewRef(unfinished);
     self->blockers = Py_NewRef(blockers);
@@ -50,7 +59,7 @@ static PyObject *new_replayer(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->key = Py_NewRef(key);
     self->mark_written = Py_NewRef(mark_written);
     self->markers = Py_NewRef(markers);
-    if (!vocabulary_fill(&self->vocabulary, types)) Py_CLEAR(self);
+    if (!vocabulary_fill(&self->vocabulary, types, flags, probes)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -89,7 +98,8 @@ static bool mark_written(const Replayer *self, const Signature *signature, PyObj
 }
 
 /* Returns NULL without an exception for a call that must be planned. */
-static PyObject *replay(Replayer *self, const Signature *signature, PyObject *record, PyObject *arguments) {
+static PyObject *replay(Replayer *self, const Signature *signature, PyObject *record, PyObject *arguments,
+                        int64_t patience) {
     if (!PyTuple_Check(record) || PyTuple_Size(record) <= BYTES) return NULL;
     Link *link = self->link;
     PyObject *capsule = PyTuple_GetItem(record, SCRIPT), *written = PyTuple_GetItem(record, WRITTEN);
@@ -99,21 +109,28 @@ static PyObject *replay(Replayer *self, const Signature *signature, PyObject *re
     const Prepared *prepared = open_prepared(link, capsule);
     if (PyErr_Occurred() || prepared->buffer_count > signature->count) return NULL;
     if (!are_apart(signature, PyTuple_GetItem(record, LENGTHS), written)) return NULL;
-    if (!mark_written(self, signature, written)) return NULL;
 
     /* torch may have let other threads run up to here. From here to the start, none can. */
     if (PySet_Size(self->blockers) || !link_is_free(link)) return NULL;
     PyObject *number = PyIter_Next(self->numbers);
-    if (number == NULL || PyDict_SetItem(self->entered, self->key, number) == -1) {
-        Py_XDECREF(number);
-        return NULL;
-    }
+    if (number == NULL) return NULL;
     memcpy(link->buffers, signature->addresses, prepared->buffer_count * sizeof *link->buffers);
     link_begin(link, capsule, prepared, PyLong_AsUnsignedLongLongMask(number));
+    const bool is_small = bytes <= SMALL_BYTES && prepared->script.rounds == 1;
+    if (is_small) exchange_publish(&link->exchange, &link->segment);
 
-    const int64_t start = now();
-    const Status status = link_poll(link, start + UNSEEN_NANOSECONDS);
-    self->calls++, self->bytes += bytes, self->nanoseconds += now() - start;
+    /* While the data is on its way. */
+    if (PyDict_SetItem(self->entered, self->key, number) == -1 || !mark_written(self, signature, written)) {
+        Py_DECREF(number);
+        return NULL;
+    }
+    self->calls++, self->bytes += bytes;
+    Status status = is_small ? link_try(link) : PENDING;
+    if (status == PENDING) {
+        const int64_t start = now();
+        status = link_poll(link, start + patience);
+        self->nanoseconds += now() - start;
+    }
     if (status != DONE) {
         PyObject *rest = Py_BuildValue("OOONk", record, number, result, signature_tensors(signature),
                                        PyThread_get_thread_ident());
@@ -130,16 +147,30 @@ static bool read_call(const Replayer *self, Signature *signature, PyObject *cons
     return false;
 }
 
-static PyObject *run(Replayer *self, PyObject *const *args, Py_ssize_t count) {
+static PyObject *find_record(const Replayer *self, const Signature *signature) {
+    PyObject *record = PyDict_GetItemWithError(self->records, signature->key);
+    if (record || PyErr_Occurred()) return Py_XNewRef(record);
+    return PyObject_CallFunction(self->resize, "ON", signature->key, signature_tensors(signature));
+}
+
+static PyObject *run_for(Replayer *self, PyObject *const *args, Py_ssize_t count, int64_t patience) {
     Signature signature;
     PyObject *result = NULL;
-    if (read_call(self, &signature, args, count)) {
-        PyObject *record = Py_XNewRef(PyDict_GetItemWithError(self->records, signature.key));
-        if (record) result = replay(self, &signature, record, args[1]);
+    if (self->link && read_call(self, &signature, args, count)) {
+        PyObject *record = find_record(self, &signature);
+        if (record) result = replay(self, &signature, record, args[1], patience);
         Py_XDECREF(record);
         signature_clear(&signature);
     }
     return result || PyErr_Occurred() ? result : Py_NewRef(PyTuple_GetItem(self->markers, MISS));
+}
+
+static PyObject *run(Replayer *self, PyObject *const *args, Py_ssize_t count) {
+    return run_for(self, args, count, UNSEEN_NANOSECONDS);
+}
+
+static PyObject *start(Replayer *self, PyObject *const *args, Py_ssize_t count) {
+    return run_for(self, args, count, HANDOVER_NANOSECONDS);
 }
 
 static PyObject *signature_of(Replayer *self, PyObject *const *args, Py_ssize_t count) {
@@ -157,6 +188,7 @@ static PyObject *totals(Replayer *self, PyObject *Py_UNUSED(nothing)) {
 /* _native.pyi describes them. */
 static PyMethodDef METHODS[] = {
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"start", (PyCFunction)(void (*)(void))start, METH_FASTCALL, NULL},
     {"signature_of", (PyCFunction)(void (*)(void))signature_of, METH_FASTCALL, NULL},
     {"totals", (PyCFunction)totals, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -4,5 +4,3 @@
 #include "link.h"
 
 extern PyType_Spec REPLAYER_SPEC;
-/* Set by the module. */
-extern PyTypeObject *link_type;

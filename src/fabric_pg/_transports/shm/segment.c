@@ -63,14 +63,18 @@ bool segment_is_attached(const Segment *segment, size_t member) {
     return pread(segment->file, &presence, sizeof presence, offset) == sizeof presence && presence;
 }
 
-static void wake(Slot *slot) { syscall(SYS_futex, &slot->step, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+bool segment_has_lost(const Segment *segment, size_t member) {
+    return atomic_load(&region_of(segment, member)->has_left) || !is_alive(segment, member);
+}
+
+static void wake(_Atomic uint32_t *counter) { syscall(SYS_futex, counter, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
 
 void segment_leave(Segment *segment) {
     Region *own = region_of(segment, segment->rank);
     atomic_store(&own->has_left, 1);
     /* A sleeper that this misses wakes at its deadline, which is never far. */
-    wake(&own->slots[0]);
-    wake(&own->slots[1]);
+    wake(&own->slots[0].step);
+    wake(&own->slots[1].step);
 }
 
 void segment_detach(Segment *segment) {
@@ -84,7 +88,13 @@ void segment_publish(Segment *segment) {
     segment->awaited = 0;
     /* Sequentially consistent, as is their side: either we see the sleeper, or it sees the step. */
     atomic_store(&slot->step, ++segment->step);
-    if (atomic_load(&region_of(segment, segment->rank)->sleepers)) wake(slot);
+    if (atomic_load(&region_of(segment, segment->rank)->sleepers)) wake(&slot->step);
+}
+
+void segment_ring(const Segment *segment, size_t member) {
+    Region *region = region_of(segment, member);
+    atomic_fetch_add(&region->bell, 1);
+    if (atomic_load(&region->sleepers)) wake(&region->bell);
 }
 
 static inline void relax(void) {
@@ -95,18 +105,34 @@ static inline void relax(void) {
 #endif
 }
 
-static void sleep_on(Region *peer, Slot *slot, uint32_t seen, int64_t nanoseconds) {
-    struct timespec timeout = {.tv_sec = nanoseconds / SECOND, .tv_nsec = nanoseconds % SECOND};
-    atomic_fetch_add(&peer->sleepers, 1);
-    if (atomic_load(&slot->step) == seen) syscall(SYS_futex, &slot->step, FUTEX_WAIT, seen, &timeout, NULL, 0);
-    atomic_fetch_sub(&peer->sleepers, 1);
+static bool spin_until_changed(const Segment *segment, _Atomic uint32_t *counter, uint32_t seen) {
+    for (int spins = segment->may_spin ? SPINS : 1; spins; spins--, relax())
+        if (atomic_load_explicit(counter, memory_order_acquire) != seen) return true;
+    return false;
+}
+
+/* One pause in a wait that has lasted `waited` so far. `counter` is in `region`. */
+static void pause_on(Region *region, _Atomic uint32_t *counter, uint32_t seen, int64_t waited, int64_t remaining) {
+    if (waited < YIELDING_NANOSECONDS) {
+        sched_yield();
+        return;
+    }
+    struct timespec timeout = {.tv_sec = remaining / SECOND, .tv_nsec = remaining % SECOND};
+    atomic_fetch_add(&region->sleepers, 1);
+    if (atomic_load(counter) == seen) syscall(SYS_futex, counter, FUTEX_WAIT, seen, &timeout, NULL, 0);
+    atomic_fetch_sub(&region->sleepers, 1);
+}
+
+void segment_await_ring(const Segment *segment, uint32_t seen, int64_t deadline) {
+    Region *own = region_of(segment, segment->rank);
+    if (spin_until_changed(segment, &own->bell, seen)) return;
+    for (int64_t start = now(), time = start; time < deadline && atomic_load(&own->bell) == seen; time = now())
+        pause_on(own, &own->bell, seen, time - start, deadline - time);
 }
 
 static Status await_member(Segment *segment, size_t member, int64_t deadline) {
     Region *peer = region_of(segment, member), *own = region_of(segment, segment->rank);
     Slot *slot = slot_of(segment, member);
-    for (int spins = segment->may_spin ? SPINS : 1; spins; spins--, relax())
-        if (atomic_load_explicit(&slot->step, memory_order_acquire) == segment->step) return DONE;
     const int64_t start = now();
     for (int64_t time = start;; time = now()) {
         const bool is_late = time >= deadline;
@@ -122,14 +148,21 @@ static Status await_member(Segment *segment, size_t member, int64_t deadline) {
             return PEER_GONE;
         }
         if (is_late) return PENDING;
-        if (time - start < YIELDING_NANOSECONDS)
-            sched_yield();
-        else
-            sleep_on(peer, slot, seen, deadline - time);
+        pause_on(peer, &slot->step, seen, time - start, deadline - time);
     }
 }
 
+bool segment_spin(Segment *segment) {
+    for (; segment->awaited < segment->size; segment->awaited++) {
+        _Atomic uint32_t *step = &slot_of(segment, segment->awaited)->step;
+        if (segment->awaited == segment->rank) continue;
+        if (!spin_until_changed(segment, step, segment->step - 2) || atomic_load(step) != segment->step) return false;
+    }
+    return true;
+}
+
 Status segment_await(Segment *segment, int64_t deadline) {
+    if (segment_spin(segment)) return DONE;
     for (; segment->awaited < segment->size; segment->awaited++) {
         if (segment->awaited == segment->rank) continue;
         Status status = await_member(segment, segment->awaited, deadline);

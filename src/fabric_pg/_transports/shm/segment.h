@@ -15,6 +15,7 @@
 enum {
     MOST_MEMBERS = 256,
     SLOT_BYTES = 256 << 10,
+    PIPE_BYTES = 2 * SLOT_BYTES,
     /* A multiple of every page size, so that each member can reserve its own part of the file. */
     REGION_BYTES = 2 * SLOT_BYTES + (64 << 10),
     /* Two of the cache's lines, which are fetched together. */
@@ -42,9 +43,15 @@ typedef struct {
     alignas(APART) _Atomic uint32_t presence;
     /* Non-zero once it has closed or aborted the group. */
     _Atomic uint32_t has_left;
-    /* How many peers sleep until this member publishes. The only field that they write. */
+    /* How many threads sleep until this member publishes, or until its bell rings. */
     alignas(APART) _Atomic uint32_t sleepers;
-    Slot slots[2];
+    /* Goes up whenever something has happened in one of this member's pipes. */
+    _Atomic uint32_t bell;
+    /* A segment is for collectives or for messages. */
+    union {
+        Slot slots[2];
+        unsigned char pipes[PIPE_BYTES];
+    };
 } Region;
 
 _Static_assert(sizeof(Region) <= REGION_BYTES, "a region fits its part of the file");
@@ -71,10 +78,18 @@ bool segment_is_attached(const Segment *segment, size_t member);
 /* Ends the waits for this member, and its own. Safe while another thread waits. */
 void segment_leave(Segment *segment);
 void segment_detach(Segment *segment);
+/* Whether the member has left, or its process has ended. */
+bool segment_has_lost(const Segment *segment, size_t member);
 
 void segment_publish(Segment *segment);
+/* Whether all have published the current step, or do so within a few microseconds. It makes no system call. */
+bool segment_spin(Segment *segment);
 /* Until all have published the current step. Unless it is DONE, `awaited` is the member that it is about. */
 Status segment_await(Segment *segment, int64_t deadline);
+
+void segment_ring(const Segment *segment, size_t member);
+/* Until this member's bell is no longer `seen`. Several threads may wait. */
+void segment_await_ring(const Segment *segment, uint32_t seen, int64_t deadline);
 
 /* Monotonic, in nanoseconds. */
 int64_t now(void);

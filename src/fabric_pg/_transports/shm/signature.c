@@ -3,8 +3,10 @@
 static const char *const FIELDS[] = {"is_cpu", "requires_grad", "dtype", "shape", "nbytes", "itemsize"};
 static const char *const METHODS[] = {"is_contiguous", "is_neg", "data_ptr", "storage_offset", "untyped_storage"};
 
-bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
+bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types, PyObject *flags, PyObject *probes) {
     vocabulary->types = Py_NewRef(types);
+    vocabulary->flags = Py_NewRef(flags);
+    vocabulary->probes = Py_NewRef(probes);
     PyObject *tensor = vocabulary->tensor_type = PyTuple_GetItem(types, 0);
     if (tensor == NULL || (vocabulary->nbytes = PyUnicode_InternFromString("nbytes")) == NULL) return false;
     for (int index = 0; index < METHOD_COUNT; index++)
@@ -22,6 +24,8 @@ bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types) {
 
 void vocabulary_clear(Vocabulary *vocabulary) {
     Py_CLEAR(vocabulary->types);
+    Py_CLEAR(vocabulary->flags);
+    Py_CLEAR(vocabulary->probes);
     Py_CLEAR(vocabulary->nbytes);
     for (int index = 0; index < METHOD_COUNT; index++) Py_CLEAR(vocabulary->methods[index]);
     for (int index = 0; index < FIELD_COUNT; index++) Py_CLEAR(vocabulary->fields[index]);
@@ -117,11 +121,26 @@ static bool read_argument(Reader *reader, PyObject *argument) {
     return false;
 }
 
+/* The values are ones of which Python has a single object. */
+static bool is_unobserved(const Vocabulary *vocabulary) {
+    for (Py_ssize_t index = 0; index < Py_SIZE(vocabulary->flags); index++) {
+        PyObject *flag = PyTuple_GetItem(vocabulary->flags, index), *expected = PyTuple_GetItem(flag, 2);
+        if (!expected || PyDict_GetItem(PyTuple_GetItem(flag, 0), PyTuple_GetItem(flag, 1)) != expected) return false;
+    }
+    for (Py_ssize_t index = 0; index < Py_SIZE(vocabulary->probes); index++) {
+        PyObject *answer = PyObject_CallNoArgs(PyTuple_GetItem(vocabulary->probes, index));
+        const bool is_quiet = answer && PyObject_Not(answer) == 1;
+        Py_XDECREF(answer);
+        if (!is_quiet) return false;
+    }
+    return true;
+}
+
 bool signature_read(Signature *signature, const Vocabulary *vocabulary, PyObject *const call[3]) {
     Reader reader;
     reader.signature = signature, reader.vocabulary = vocabulary, reader.parts = 0;
     signature->key = NULL, signature->count = 0;
-    bool is_read = PyTuple_CheckExact(call[1]) && add(&reader, Py_NewRef(call[0]));
+    bool is_read = PyTuple_CheckExact(call[1]) && is_unobserved(vocabulary) && add(&reader, Py_NewRef(call[0]));
     for (Py_ssize_t index = 0; is_read && index < Py_SIZE(call[1]); index++)
         is_read = read_argument(&reader, PyTuple_GetItem(call[1], index));
     if (is_read && read_argument(&reader, call[2])) signature->key = PyTuple_New((Py_ssize_t)reader.parts);

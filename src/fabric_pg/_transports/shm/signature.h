@@ -10,6 +10,8 @@ enum { IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, UNTYPED_STORAGE, METHOD_
 typedef struct {
     /* A tuple of the types to accept: that of a tensor, and then those of plain values. */
     PyObject *types, *tensor_type;
+    /* No call has a signature unless each flag, a dict with a key and a value, holds, and each probe returns false. */
+    PyObject *flags, *probes;
     /* The name of a storage's method. */
     PyObject *nbytes;
     PyObject *fields[FIELD_COUNT], *methods[METHOD_COUNT];
@@ -26,7 +28,7 @@ typedef struct {
 } Signature;
 
 /* Starts from zeroed memory, and must be cleared even if it fails. */
-bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types);
+bool vocabulary_fill(Vocabulary *vocabulary, PyObject *types, PyObject *flags, PyObject *probes);
 void vocabulary_clear(Vocabulary *vocabulary);
 
 /* `call` is a planner, the tuple of its arguments, and a timeout.

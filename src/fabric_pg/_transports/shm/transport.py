@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from fabric_pg._transports.protocol import (
     Request,
     Steps,
     Transfer,
-    Transport,
 )
 from fabric_pg._transports.shm import native
 
@@ -25,22 +25,44 @@ _TURN_SECONDS = 0.0002
 _AT_ONCE_SECONDS = 0.005
 
 
+class Layout(NamedTuple):
+    """A request without its tensors."""
+
+    kind: str
+    op: str
+    dtype: str
+    root: int
+    # A buffer's index and a length: for what goes to each member, and then for what comes.
+    pieces: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, request: Request, size: int, buffer_of: Callable[[Tensor], int]) -> "Layout":
+        dtype = str(next(iter(request.sends.values())).dtype).removeprefix("torch.") if request.reduction else ""
+        pieces = [
+            (0, 0) if (piece := side.get(member)) is None else (buffer_of(piece), piece.nbytes)
+            for side in (request.sends, request.receives)
+            for member in range(size)
+        ]
+        return cls(request.kind, request.reduction or "", dtype, request.root, pieces)
+
+    def resized(self, length: int) -> "Layout":
+        """If all its pieces have one length."""
+        return Layout(*self[:4], [(buffer, old and length) for buffer, old in self.pieces])
+
+
 class ShmTransport:
-    """Runs a group's collectives in shared memory, and passes its point-to-point calls to another transport."""
+    """Runs a group's collectives in shared memory."""
 
     name = "shm"
     capabilities = Capabilities(exact_dtypes=(*NATIVE_DTYPES, torch.float16, torch.bfloat16))
 
-    def __init__(self, link: "native.Link", ranks: Sequence[int], rank: int, is_checked: bool, p2p: Transport):
+    def __init__(self, link: "native.Link", ranks: Sequence[int], rank: int, is_checked: bool) -> None:
         self.link = link
         self._ranks = ranks
         self._rank = rank
         self._is_checked = is_checked
-        self._p2p = p2p
 
     def start(self, request: Request, call: Call, seconds: float) -> Transfer:
-        if request.is_p2p:
-            return self._p2p.start(request, call, seconds)
         return MultiStepTransfer(self._checked(call, self._exchange(request, call)))
 
     def repeat(self, script: object, call: Call, addresses: list[int]) -> bool:
@@ -54,26 +76,15 @@ class ShmTransport:
 
     def abort(self) -> None:
         self.link.leave()
-        self._p2p.abort()
 
     def close(self) -> None:
         self.link.close()
-        self._p2p.close()
 
-    def prepare(self, request: Request, call: Call, buffer_of: Callable[[Tensor], int]) -> object:
+    def prepare(self, layout: Layout, call: Call) -> object:
         """The script of a call. Kinds and lengths are compared even without the check, since that costs nothing."""
-        dtype = str(next(iter(request.sends.values())).dtype).removeprefix("torch.") if request.reduction else ""
-        op, members = request.reduction or "", range(len(self._ranks))
-        terms = (digest_of(call),) if self._is_checked else ()
-        pieces = [
-            (0, 0) if (piece := side.get(member)) is None else (buffer_of(piece), piece.nbytes)
-            for side in (request.sends, request.receives)
-            for member in members
-        ]
-        shares = balance(call, self._rank) if self._is_checked else 0
-        return self.link.prepare(
-            digest(request.kind, op, dtype, request.root, *terms), shares, request.kind, op, dtype, pieces
-        )
+        kind, op, dtype, root, pieces = layout
+        own, shares = (digest_of(call), balance(call, self._rank)) if self._is_checked else (0, 0)
+        return self.link.prepare(digest(kind, op, dtype, root) ^ own, shares, kind, op, dtype, pieces)
 
     def _checked(self, call: Call, exchange: "_Exchange") -> Steps:
         yield exchange
@@ -84,7 +95,8 @@ class ShmTransport:
 
     def _exchange(self, request: Request, call: Call) -> "_Exchange":
         buffers: dict[int, int] = {}
-        script = self.prepare(request, call, lambda piece: buffers.setdefault(piece.data_ptr(), len(buffers)))
+        layout = Layout.of(request, len(self._ranks), lambda piece: buffers.setdefault(piece.data_ptr(), len(buffers)))
+        script = self.prepare(layout, call)
         begin = functools.partial(self.link.start, script, call.number or 0, list(buffers))
         return _Exchange(self.link, self._ranks, begin, request)
 

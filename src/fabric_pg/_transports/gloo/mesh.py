@@ -1,6 +1,6 @@
-"""Collectives on CPU tensors, over a Gloo backend that DDP and raw torch calls never see."""
+"""Large data, on a Gloo backend of all members that DDP and raw torch calls never see."""
 
-import functools
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -8,107 +8,75 @@ from torch import Tensor
 
 from fabric_pg._c10d.abort import close_sockets
 from fabric_pg._c10d.backends import REDUCE_OPS, Backend, NativeWork, options
-from fabric_pg._transports.check import raise_disagreement
-from fabric_pg._transports.gloo.envelopes import Envelopes, Verdict
-from fabric_pg._transports.gloo.p2p import PointToPoint
-from fabric_pg._transports.gloo.tree import Tree
+from fabric_pg._process.limits import resource_limit_hit
+from fabric_pg._process.threads import Task
 from fabric_pg._transports.gloo.work import NativeTransfer, native_timeout
 from fabric_pg._transports.pieces import FOLDS, as_bytes, deliver
-from fabric_pg._transports.protocol import (
-    BrokenConnectionError,
-    Call,
-    Capabilities,
-    MultiStepTransfer,
-    Request,
-    Steps,
-    Transfer,
-)
+from fabric_pg._transports.protocol import BrokenConnectionError, Request, Steps, Transfer
 
 # Up to here Gloo's ring spends its time on its many steps. Beyond, it wins by needing no copy of the data.
 _TWO_STEP_BYTES = 4 << 20
 _TWO_STEP_MEMBERS = 16
 # From here, for each member, a gather is better done without the copy of all pieces that Gloo's own makes.
-_BROADCAST_BYTES = 1 << 20
+LARGE_PIECE_BYTES = 1 << 20
 
 
-class GlooTransport:
-    """Runs a group's requests on a Gloo backend."""
+class Mesh:
+    """Connects at its first call, when the check has shown that all members are there. Many groups never make one."""
 
-    capabilities = Capabilities()
-
-    def __init__(self, name: str, backend: Backend, is_checked: bool, is_lazy: bool = False) -> None:
-        """If `is_lazy`, it blocks until all members have arrived."""
-        self.name = name
-        self._is_checked = is_checked
+    def __init__(self, connect: Callable[[float], Backend], rank: int, size: int, is_lazy: bool) -> None:
+        """`connect` gets a timeout, and blocks until all members have called it."""
+        self._connect = connect
         self._is_lazy = is_lazy
         # No local variable or closure may hold the backend: a kept traceback would keep its threads alive.
-        self._backend: Backend | None = backend
-        self._rank: int = backend.rank()
-        self._size: int = backend.size()
-        self._envelopes = Envelopes(self._rank, self._size)
-        self._p2p = PointToPoint(self._rank, self._native, is_lazy)
-        self._tree = Tree(self._rank, self._size, self._envelopes.longest, self._native, self._p2p)
+        self._backend: Backend | None = None
+        self._rank = rank
+        self._size = size
         self._scratch = _empty(0)
-        self._aborted = False
+        self._is_closed = False
         self._under_way: list[NativeTransfer] = []
-        if is_lazy:
-            # The tree's messages are posted on the caller's thread, where the first on each edge would block.
-            greeting = self.start(Request("barrier"), Call("barrier", number=0), 0)
-            while not greeting.poll(1):
-                pass
 
-    def start(self, request: Request, call: Call, seconds: float) -> Transfer:
+    def move(self, request: Request, seconds: float) -> Steps:
+        if self._backend is None and not self._is_closed:
+            yield (connecting := Task("connect", lambda: self._keep(self._connect(seconds))))
+            if isinstance(connecting.error, RuntimeError) and resource_limit_hit(connecting.error) is None:
+                raise BrokenConnectionError(str(connecting.error))
+            connecting.result()
         timeout = native_timeout(seconds)
-        if request.is_p2p:
-            return self._p2p.start(request, call, timeout)
-        return MultiStepTransfer(self._collective(request, call, timeout))
+        if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
+            yield from self._reduce_in_two_steps(request, timeout)
+        elif request.kind == "all_gather" and request.nbytes > LARGE_PIECE_BYTES * self._size:
+            yield from self._broadcast_each_piece(request, timeout)
+        elif _has_algorithm(request):
+            yield self._track(self._start_algorithm(request, timeout))
+        else:
+            yield from self._send_each_piece(request, timeout)
 
     def abort(self) -> None:
-        self._aborted = True
-        # A lazy backend is closed by its anchor.
+        self._is_closed = True
+        # A lazy backend is closed by its abort handle.
         if self._backend is not None and not self._is_lazy:
             close_sockets(self._backend)
 
     def close(self) -> None:
+        self._is_closed = True
         for transfer in self._under_way:
             transfer.abandon()
         self._backend = None
-        self._p2p.join()
-        self._tree.close()
         self._scratch = _empty(0)
+
+    def _keep(self, backend: Backend) -> None:
+        if not self._is_closed:
+            self._backend = backend
 
     def _track(self, work: NativeWork) -> Transfer:
         self._under_way = [NativeTransfer(work)]
         return self._under_way[0]
 
     def _native(self) -> Backend:
-        if self._backend is None or self._aborted:
+        if self._backend is None or self._is_closed:
             raise BrokenConnectionError("this rank has closed the group")
         return self._backend
-
-    def _collective(self, request: Request, call: Call, timeout: timedelta) -> Steps:
-        envelopes, is_checked = self._envelopes, self._is_checked
-        if not is_checked and request.kind in ("all_reduce", "barrier") and request.nbytes <= envelopes.capacity:
-            # Envelopes are faster than Gloo's ring, and in these two calls all members know alike that the data fits.
-            call = Call(request.kind, (f"{request.nbytes} bytes",), number=call.number, source=call.source)
-            is_checked = True
-        if is_checked:
-            answer = functools.partial(envelopes.answer, request)
-            verdict = envelopes.accept(
-                request, (yield from self._tree.request(envelopes.seal(call, request), answer, timeout))
-            )
-            if verdict == Verdict.DELIVERED:
-                return
-            if verdict == Verdict.DISAGREED:
-                yield from raise_disagreement(call, self._size, lambda texts: self._send_each_piece(texts, timeout))
-        if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
-            yield from self._reduce_in_two_steps(request, timeout)
-        elif request.kind == "all_gather" and request.nbytes > _BROADCAST_BYTES * self._size:
-            yield from self._broadcast_each_piece(request, timeout)
-        elif _has_algorithm(request):
-            yield self._track(self._start_algorithm(request, timeout))
-        else:
-            yield from self._send_each_piece(request, timeout)
 
     def _start_algorithm(self, request: Request, timeout: timedelta) -> NativeWork:
         buffer = next(iter((request.sends or request.receives).values()))

@@ -1,0 +1,1 @@
+"""Point-to-point messages, and the connections that all groups of a job share."""
