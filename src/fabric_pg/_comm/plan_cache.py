@@ -14,6 +14,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -35,8 +36,8 @@ from fabric_pg._transports.protocol import Transfer
 from fabric_pg._transports.shm import native
 from fabric_pg._transports.shm.transport import ShmTransport
 
-# A tensor, and what else an argument may be: values that cannot change.
-_TYPES = (Tensor, str, int, float, timedelta, ReduceOp.RedOpType)
+# Beside tensors, an argument may be a value that cannot change.
+_TYPES = (str, int, float, timedelta, ReduceOp.RedOpType)
 # The profiler must see every call. Under the others, a tensor that looks like an earlier one may have to be refused.
 _FLAGS = ((vars(PROFILER), "_is_profiler_enabled", False), (vars(FORWARD_AD), "_current_level", -1))
 _PROBES = (is_jit_tracing, count_dispatch_modes)
@@ -83,7 +84,7 @@ class PlanCache:
         self._unfinished: list[tuple[Record, int, Any, tuple[Tensor, ...], int]] = []
         self._replayer = native.Replayer(
             None if transport is None else transport.link,
-            (_TYPES, _FLAGS, _PROBES),
+            (torch.frombuffer(bytearray(1), dtype=torch.uint8), _TYPES, _FLAGS, _PROBES),
             self._records.by_key,
             self._records.resize,
             self._unfinished,
@@ -122,7 +123,7 @@ class PlanCache:
         record = self._records.by_key.get(signature[0]) or self._records.resize(*signature)
         if record is None or self._blockers or os.getpid() != self._pid:
             return _MISS
-        label, _, written, _, nbytes, call, _, (is_send, peers, tag) = record  # type: ignore[misc]
+        label, written, _, nbytes, call, _, (is_send, peers, tag) = record  # type: ignore[misc]
         tensors, start = signature[1], now()
         if written:
             mark_written(tensors)

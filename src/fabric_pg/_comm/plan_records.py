@@ -28,11 +28,10 @@ class Route(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The C module reads the first five. Tensors are numbered in the order of the arguments."""
+    """The C module reads the first four. Tensors are numbered in the order of the arguments."""
 
     # That of a collective for shared memory, or the label of a message.
     script: Any
-    lengths: tuple[int, ...]
     written: tuple[int, ...]
     # The argument that the call returns.
     result: int | None
@@ -50,8 +49,8 @@ class Records:
         self.by_key: dict[Key, Record] = {}
         self._members = members
         self._transport = transport
-        # By a key without its shapes: a record whose tensors are all alike, and their dtype and shape as text.
-        self._templates: dict[Key, tuple[Record, str]] = {}
+        # By a key without its shapes: a record whose tensors are all alike, and the spec and length of one.
+        self._templates: dict[Key, tuple[Record, str, int]] = {}
 
     def add(
         self, key: Key, tensors: Sequence[Tensor], arguments: Sequence[Any], plan: Plan[Any], seconds: float
@@ -77,23 +76,23 @@ class Records:
         written = tuple(index for index, tensor in enumerate(tensors) if id(tensor) in outputs)
         result = None if finish.result is None else [argument is finish.result for argument in arguments].index(True)
         script = self._script(movement, plan.call, request.nbytes)
-        record = Record(script, lengths, written, result, request.nbytes, plan.call, seconds, movement)
+        record = Record(script, written, result, request.nbytes, plan.call, seconds, movement)
         _keep(self.by_key, key, record)
         if (general := _without_shapes(key)) is not None and lengths[0]:
-            _keep(self._templates, general, (record, spec(tensors[0])))
+            _keep(self._templates, general, (record, spec(tensors[0]), lengths[0]))
 
     def resize(self, key: Key, tensors: Sequence[Tensor]) -> Record | None:
         """Of dense tensors that all have one shape, validation cares only that this is so."""
         if (general := _without_shapes(key)) is None or (template := self._templates.get(general)) is None:
             return None
-        (_, lengths, written, result, nbytes, call, seconds, movement), old = template
+        (_, written, result, nbytes, call, seconds, movement), old, old_length = template
         if not (length := tensors[0].nbytes):
             return None
-        call, nbytes = call.with_term(old, spec(tensors[0])), nbytes // lengths[0] * length
+        call, nbytes = call.with_term(old, spec(tensors[0])), nbytes // old_length * length
         if isinstance(movement, Layout):
             movement = movement.resized(length)
         script = self._script(movement, call, nbytes)
-        record = Record(script, (length,) * len(lengths), written, result, nbytes, call, seconds, movement)
+        record = Record(script, written, result, nbytes, call, seconds, movement)
         _keep(self.by_key, key, record)
         return record
 

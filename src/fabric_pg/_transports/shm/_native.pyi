@@ -58,7 +58,7 @@ class Replayer:
     def __new__(
         cls,
         link: Link | None,
-        vocabulary: tuple[tuple[type, ...], tuple[object, ...], tuple[Callable[[], object], ...]],
+        vocabulary: tuple[Tensor, tuple[type, ...], tuple[object, ...], tuple[Callable[[], object], ...]],
         records: dict[tuple[Hashable, ...], Any],
         resize: Callable[[tuple[Hashable, ...], tuple[Tensor, ...]], object],
         unfinished: list[Any],

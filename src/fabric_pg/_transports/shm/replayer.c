@@ -11,7 +11,7 @@ enum { HANDOVER_NANOSECONDS = 100 * 1000 };
 enum { SMALL_BYTES = 16 << 10 };
 
 /* The first fields of a record. */
-enum { SCRIPT, LENGTHS, WRITTEN, RESULT, BYTES };
+enum { SCRIPT, WRITTEN, RESULT, BYTES };
 
 /* The members of Python's `Replay`, which `run` returns in place of a result. */
 enum { MISS, UNFINISHED, MARKER_COUNT };
@@ -23,26 +23,26 @@ typedef struct {
     Link *link;
     Vocabulary vocabulary;
     PyObject *records, *resize, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
+    /* The last record that was looked up, and its key. */
+    PyObject *latest, *latest_key;
     unsigned long long calls, bytes;
     int64_t nanoseconds;
 } Replayer;
 
 static void free_replayer(Replayer *self) {
-    PyObject *held[] = {self->records, self->resize,       self->unfinished, self->blockers,
-                        self->numbers, self->entered,      self->key,        self->mark_written,
-                        self->markers, (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
+    PyObject *held[] = {self->records, self->resize, self->unfinished, self->blockers, self->numbers, self->entered,
+                        self->key, self->mark_written, self->markers, self->latest, self->latest_key,
+                        (PyObject *)self->link, (PyObject *)self->ob_base.ob_type};
     vocabulary_clear(&self->vocabulary);
     PyObject_Free(self);
     for (size_t index = 0; index < sizeof held / sizeof *held; index++) Py_XDECREF(held[index]);
 }
 
 static PyObject *new_replayer(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *link, *types, *flags, *probes, *records, *resize, *unfinished, *blockers, *numbers, *entered, *key;
-    PyObject *mark_written, *markers;
-    if (!PyArg_ParseTuple(args, "O(O!O!O!)O!OO!O!OO!OOO!", &link, &PyTuple_Type, &types, &PyTuple_Type, &flags,
-                          &PyTuple_Type, &probes, &PyDict_Type, &records, &resize, &PyList_Type, &unfinished,
-                          &PySet_Type, &blockers, &numbers, &PyDict_Type, &entered, &key, &mark_written, &PyTuple_Type,
-                          &markers))
+    PyObject *link, *words, *records, *resize, *unfinished, *blockers, *numbers, *entered, *key, *mark_written, *markers;
+    if (!PyArg_ParseTuple(args, "OO!O!OO!O!OO!OOO!", &link, &PyTuple_Type, &words, &PyDict_Type, &records, &resize,
+                          &PyList_Type, &unfinished, &PySet_Type, &blockers, &numbers, &PyDict_Type, &entered, &key,
+                          &mark_written, &PyTuple_Type, &markers))
         return NULL;
     if (link != Py_None && Py_TYPE(link) != link_type) return PyErr_Format(PyExc_TypeError, "`link` is no link.");
     if (!PyIter_Check(numbers)) return PyErr_Format(PyExc_TypeError, "`numbers` must be an iterator.");
@@ -59,7 +59,7 @@ static PyObject *new_replayer(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->key = Py_NewRef(key);
     self->mark_written = Py_NewRef(mark_written);
     self->markers = Py_NewRef(markers);
-    if (!vocabulary_fill(&self->vocabulary, types, flags, probes)) Py_CLEAR(self);
+    if (!vocabulary_fill(&self->vocabulary, words)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -69,24 +69,21 @@ static size_t size_at(PyObject *tuple, size_t index) {
 }
 
 /* What a signature cannot say: that no tensor lies where another is written. */
-static bool are_apart(const Signature *signature, PyObject *lengths, PyObject *written) {
-    const size_t count = signature->count;
-    uintptr_t starts[MOST_BUFFERS], ends[MOST_BUFFERS];
-    for (size_t index = 0; index < count; index++) {
-        starts[index] = (uintptr_t)signature->addresses[index];
-        ends[index] = starts[index] + size_at(lengths, index);
-    }
-    for (Py_ssize_t place = 0; place < PyTuple_Size(written); place++) {
+static bool are_apart(const Signature *signature, PyObject *written) {
+    for (Py_ssize_t place = 0; place < Py_SIZE(written); place++) {
         const size_t output = size_at(written, (size_t)place);
-        if (output >= count) return false;
-        for (size_t other = 0; other < count; other++)
-            if (other != output && starts[other] < ends[output] && starts[output] < ends[other]) return false;
+        if (output >= signature->count) return false;
+        const uintptr_t start = (uintptr_t)signature->addresses[output], end = start + signature->lengths[output];
+        for (size_t other = 0; other < signature->count; other++) {
+            const uintptr_t address = (uintptr_t)signature->addresses[other];
+            if (other != output && address < end && start < address + signature->lengths[other]) return false;
+        }
     }
-    return !PyErr_Occurred();
+    return true;
 }
 
 static bool mark_written(const Replayer *self, const Signature *signature, PyObject *written) {
-    const Py_ssize_t count = PyTuple_Size(written);
+    const Py_ssize_t count = Py_SIZE(written);
     if (count == 0) return true;
     PyObject *outputs = PyTuple_New(count);
     for (Py_ssize_t place = 0; outputs && place < count; place++)
@@ -100,7 +97,7 @@ static bool mark_written(const Replayer *self, const Signature *signature, PyObj
 /* Returns NULL without an exception for a call that must be planned. */
 static PyObject *replay(Replayer *self, const Signature *signature, PyObject *record, PyObject *arguments,
                         int64_t patience) {
-    if (!PyTuple_Check(record) || PyTuple_Size(record) <= BYTES) return NULL;
+    if (!PyTuple_Check(record) || Py_SIZE(record) <= BYTES) return NULL;
     Link *link = self->link;
     PyObject *capsule = PyTuple_GetItem(record, SCRIPT), *written = PyTuple_GetItem(record, WRITTEN);
     PyObject *place = PyTuple_GetItem(record, RESULT);
@@ -108,7 +105,7 @@ static PyObject *replay(Replayer *self, const Signature *signature, PyObject *re
     const size_t bytes = size_at(record, BYTES);
     const Prepared *prepared = open_prepared(link, capsule);
     if (PyErr_Occurred() || prepared->buffer_count > signature->count) return NULL;
-    if (!are_apart(signature, PyTuple_GetItem(record, LENGTHS), written)) return NULL;
+    if (!PyTuple_CheckExact(written) || !are_apart(signature, written)) return NULL;
 
     /* torch may have let other threads run up to here. From here to the start, none can. */
     if (PySet_Size(self->blockers) || !link_is_free(link)) return NULL;
@@ -147,10 +144,24 @@ static bool read_call(const Replayer *self, Signature *signature, PyObject *cons
     return false;
 }
 
-static PyObject *find_record(const Replayer *self, const Signature *signature) {
-    PyObject *record = PyDict_GetItemWithError(self->records, signature->key);
-    if (record || PyErr_Occurred()) return Py_XNewRef(record);
-    return PyObject_CallFunction(self->resize, "ON", signature->key, signature_tensors(signature));
+/* Loops repeat their last call, and comparing a key takes less time than making and hashing one. */
+static PyObject *find_record(Replayer *self, const Signature *signature) {
+    PyObject *key = Py_XNewRef(self->latest_key), *record = Py_XNewRef(self->latest);
+    const bool is_same = key && signature_has_key(signature, key);
+    Py_XDECREF(key);
+    if (is_same) return record;
+    Py_XDECREF(record);
+    if (PyErr_Occurred() || (key = signature_key(signature)) == NULL) return NULL;
+    if ((record = Py_XNewRef(PyDict_GetItemWithError(self->records, key)))) {
+        PyObject *former[] = {self->latest, self->latest_key};
+        self->latest = Py_NewRef(record), self->latest_key = Py_NewRef(key);
+        Py_XDECREF(former[0]);
+        Py_XDECREF(former[1]);
+    } else if (!PyErr_Occurred()) {
+        record = PyObject_CallFunction(self->resize, "ON", key, signature_tensors(signature));
+    }
+    Py_DECREF(key);
+    return record;
 }
 
 static PyObject *run_for(Replayer *self, PyObject *const *args, Py_ssize_t count, int64_t patience) {
@@ -176,7 +187,7 @@ static PyObject *start(Replayer *self, PyObject *const *args, Py_ssize_t count) 
 static PyObject *signature_of(Replayer *self, PyObject *const *args, Py_ssize_t count) {
     Signature signature;
     if (!read_call(self, &signature, args, count)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    PyObject *pair = Py_BuildValue("ON", signature.key, signature_tensors(&signature));
+    PyObject *pair = Py_BuildValue("NN", signature_key(&signature), signature_tensors(&signature));
     signature_clear(&signature);
     return pair;
 }
