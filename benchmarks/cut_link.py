@@ -17,7 +17,7 @@ import torch
 
 from fabric_pg import PeerFailedError, TorchCollective
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from hosts import Cluster
 
 HEARTBEAT_TIMEOUT = 3

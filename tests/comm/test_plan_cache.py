@@ -185,3 +185,83 @@ def test_the_profiler_and_the_compiler_see_every_call(recwarn):
         return labels, totals, [str(it.message) for it in recwarn if "Dynamo" in str(it.message)]
 
     assert [ending.value for ending in endings_of(work, 2)] == [(2, [4, 8, 12], [])] * 2
+
+
+def test_a_new_shape_is_replayed_from_an_earlier_one():
+    def work(collective):
+        rank = collective.rank
+        for shape in ([2], [3], [1], [], [5, 7], [100_003]):
+            one, rows = torch.full(shape, rank + 1), torch.arange(2).view(2, *[1] * len(shape)) + 10 * rank
+            given, taken = (list(rows.expand(2, *shape).clone()) for _ in range(2))
+            assert collective.all_reduce(one.clone()).unique().tolist() == [3]
+            assert collective.broadcast(one.clone(), 1).unique().tolist() == [2]
+            assert [it.unique().item() for it in collective.all_gather(taken, one)] == [1, 2]
+            assert [it.unique().item() for it in collective.all_to_all(taken, given)] == [rank, 10 + rank]
+            assert collective.reduce_scatter(one, given).unique().item() == 10 + 2 * rank
+        return repeated(collective)
+
+    assert on_ranks(work, 2) == [25, 25]
+
+
+def test_a_new_shape_agrees_with_a_planned_call_and_disagrees_with_another_shape():
+    def work(collective):
+        warm(collective)
+        total = collective.all_reduce(torch.ones(3, 2).t() if collective.rank else torch.ones(2, 3))
+        error, _ = error_of(lambda: collective.all_reduce(torch.ones([4, 5] if collective.rank else [5, 4])))
+        return total.unique().item(), type(error), str(error)
+
+    for total, kind, message in on_ranks(work, 2):
+        assert (total, kind) == (2, MismatchError)
+        assert "rank 0  all_reduce(float32[5, 4], sum)" in message
+        assert "rank 1  all_reduce(float32[4, 5], sum)" in message
+
+
+def test_a_replayed_asynchronous_call_returns_before_its_peers_come_and_moves_by_itself():
+    def work(collective):
+        for length in (2, 1_000_000):
+            collective.all_reduce(torch.ones(length))
+            if collective.rank:
+                collective.recv(torch.zeros(1), 0)
+                assert collective.all_reduce(torch.ones(length)).unique().item() == 2
+                collective.send(torch.zeros(1), 0)
+                continue
+            before, work = repeated(collective), collective.all_reduce(torch.ones(length), async_op=True)
+            assert (repeated(collective) - before, work.is_completed()) == (1, False)
+            collective.send(torch.zeros(1), 1)
+            collective.recv(torch.zeros(1), 1)
+            assert work.wait().unique().item() == 2
+
+    on_ranks(work, 2)
+
+
+def test_a_replayed_asynchronous_call_has_its_deadline_with_nobody_waiting():
+    def work(collective):
+        warm(collective, timeout=2)
+        work = None if collective.rank else collective.all_reduce(torch.ones(2), timeout=2, async_op=True)
+        stay_away(collective)
+        return work and work.wait()
+
+    error = endings_of(work, 2)[0].error
+    assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,))
+
+
+def test_asynchronous_calls_use_their_thread_again(either_transport):
+    def work(collective):
+        threads = set()
+        for _ in range(50):
+            collective.all_reduce(torch.ones(2, 2).t(), async_op=True).wait()
+            threads.update(thread for thread in threading.enumerate() if thread.name == "fabric_pg-calls")
+        return len(threads)
+
+    assert all(1 <= count <= 5 for count in on_ranks(work, 2))
+
+
+def test_values_are_replayed_and_a_float_meets_an_int():
+    def work(collective):
+        results = [collective.mean(turn if collective.rank else 0.5) for turn in range(3)]
+        results += [collective.any(turn == collective.rank) for turn in range(3)]
+        replayed = repeated(collective)
+        error, _ = error_of(lambda: collective.sum(1.0) if collective.rank else collective.mean(1.0))
+        return results, replayed, type(error), str(error).count("test_plan_cache.py")
+
+    assert on_ranks(work, 2) == [([0.25, 0.75, 1.25, True, True, False], 4, MismatchError, 2)] * 2

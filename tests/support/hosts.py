@@ -16,10 +16,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import endings_of_processes
+from harness import DEADLINE, endings_of_processes
 from running import fresh_python
 
-NAMES = "abc"
+NAMES = "abcdefgh"
 PORT = 29500
 _NEW_MOUNTS, _NEW_NAME, _NETWORK = 0x20000, 0x4000000, 0x40000000
 _BIND, _RECURSIVELY_PRIVATE = 0x1000, 0x44000
@@ -52,19 +52,20 @@ def _check(result):
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, count=3):
         self.folder = folder
+        self._names = NAMES[:count]
         self._prefix = f"fabric-pg-{uuid.uuid4().hex[:8]}-"
         self._undo = contextlib.ExitStack()
 
     def __enter__(self):
         with self._undo:
             self._memory = Path(self._undo.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-            for name in ("switch", *NAMES):
+            for name in ("switch", *self._names):
                 _run("ip", "netns", "add", self._prefix + name)
                 self._undo.callback(_run, "ip", "netns", "delete", self._prefix + name)
             self.ip("switch", "link add lan up type bridge mcast_snooping 0")
-            for host in NAMES:
+            for host in self._names:
                 self._plug_in(host)
             self._undo = self._undo.pop_all()
         return self
@@ -107,7 +108,7 @@ class Cluster:
         server.bind(("127.0.0.1", 53))
         return server
 
-    def endings(self, fn, layout, main="a"):
+    def endings(self, fn, layout, main="a", deadline=DEADLINE):
         """Call `fn(rank)` in forked processes. `layout` has the host of each rank, such as "aabb"."""
 
         def on_host(rank):
@@ -117,7 +118,7 @@ class Cluster:
             os.environ["LOCAL_RANK"] = str(layout[:rank].count(layout[rank]))
             return fn(rank)
 
-        return endings_of_processes(on_host, len(layout))
+        return endings_of_processes(on_host, len(layout), deadline)
 
     def programs(self, commands, **environment):
         """Run Python on each host of `{host: (arguments, variables)}`, all at once."""
@@ -148,6 +149,6 @@ class Cluster:
             f"neighbour add 10.6.{number}.254 lladdr 02:00:00:00:00:01 dev aux0",
             f"route add default via 10.6.{number}.254",
         )
-        lines = [f"{'127.0.1.1' if other == host else address_of(other)} {other}" for other in NAMES]
+        lines = [f"{'127.0.1.1' if other == host else address_of(other)} {other}" for other in self._names]
         (self.folder / f"hosts-{host}").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
         (self._memory / host).mkdir()

@@ -10,6 +10,8 @@ from fabric_pg._text import align_columns
 
 _MOST_RANKS = 16
 _MOST_LINES = 10
+# Every rank gets them all.
+_MOST_WAITS = 2000
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Report:
         waited_for: By rank, the seconds for which the others have waited for it.
         loading: By rank, the seconds for which it has waited for a `DataLoader`.
         saving: By rank, the seconds for which it has written checkpoints.
-        waits: The same by group and source line, for each rank's longest waits.
+        waits: The same by group and source line, for each rank's longest waits, and 2,000 at most.
     """
 
     stragglers: tuple[int, ...]
@@ -87,6 +89,7 @@ def build_report(timings: Mapping[int, Timings]) -> Report:
     waited_for = dict.fromkeys(timings, 0.0)
     for row in rows:
         waited_for[row.rank] += row.waited_for
+    kept = set(sorted(rows, key=lambda row: (-row.waited_for, -row.waited))[:_MOST_WAITS])
     return Report(
         stragglers=tuple(straggler.rank for straggler in found),
         verdicts=tuple(f"Rank {one.rank} is a straggler: {explain(one, rows)}." for one in found),
@@ -95,5 +98,5 @@ def build_report(timings: Mapping[int, Timings]) -> Report:
         waited_for=tuple(waited_for.values()),
         loading=tuple(own["loading"] for own in timings.values()),
         saving=tuple(own["saving"] for own in timings.values()),
-        waits=tuple(Wait(*row) for row in rows),
+        waits=tuple(Wait(*row) for row in rows if row in kept),
     )

@@ -142,8 +142,8 @@ def _add_bench(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     bench.add_argument(
         "--sizes",
         nargs="+",
-        type=_size,
-        default=[*map(_size, sizes.split())],
+        type=parse_size,
+        default=[*map(parse_size, sizes.split())],
         metavar="BYTES",
         help=f"default: {sizes}",
     )
@@ -163,7 +163,7 @@ def _at_least(lowest: int) -> Callable[[str], int]:
     return parse
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d+) ?([KMG]?)(?:I?B)?", text.upper())
     if match and (size := int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]) and size % 4 == 0:
         return size

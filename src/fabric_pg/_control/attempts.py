@@ -52,10 +52,13 @@ class _Attempt:
 
         self._store.add(f"{key}/{rank}", 1)
         self._store.add(key, 1)
-        if not Deadline(min(warn_after or math.inf, deadline.remaining)).poll_until(is_decided) and deadline.remaining:
+        if (
+            not Deadline(min(warn_after or math.inf, deadline.remaining)).poll_until(is_decided, self._size)
+            and deadline.remaining
+        ):
             late = name_ranks(self._missing(key))
             log.warning("setup() has waited %g s on rank %d\n%s still to arrive.", warn_after, rank, late)
-        if not deadline.poll_until(is_decided):
+        if not deadline.poll_until(is_decided, self._size):
             missing = self._missing(key)
             message = f"setup() timed out after {seconds:g} s on rank {rank}\n{name_ranks(missing)} never arrived."
             raise CollectiveTimeoutError(message, ranks=missing, group="world", op="setup")

@@ -3,7 +3,7 @@
 import time
 
 from fabric_pg._control.plane import ControlPlane
-from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, roll_call
+from fabric_pg._control.roll_call import MANY_RANKS, full_roll_call, is_first_to_ask, roll_call
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import deadlocks
 from fabric_pg._diagnosis.deadlocks import Deadlock
@@ -15,6 +15,7 @@ from fabric_pg._process.logs import log
 _SUSPECT_SECONDS = 2.0
 _CONFIRM_SECONDS = 0.5
 _AGAIN_SECONDS = 3.0
+_KEYS = 8
 
 
 class DeadlockCheck:
@@ -40,7 +41,10 @@ class DeadlockCheck:
     def run(self) -> None:
         control, is_repeat, self._again = self._control, self._again is not None, None
         # One roll call examines the whole job. Any in this period began after this rank's wait did.
-        if not (is_repeat or is_first_to_ask(control, "deadlock", time.time() // (self._seconds / 2))):
+        period = int(time.time() // (self._seconds / 2))
+        may_ask_anyway = is_repeat and control.size <= MANY_RANKS
+        # Ranks that ask in different periods at once must not take one key from each other in turns.
+        if not (may_ask_anyway or is_first_to_ask(control, f"deadlock/{period % _KEYS}", period)):
             return
         first = roll_call(control, set(range(control.size)))
         suspects, pair = deadlocks.find(first), deadlocks.find_unlike_messages(first)

@@ -1,7 +1,7 @@
 """Leaving a group or the job without harming the ranks that stay."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.roll_call import roll_call
@@ -21,9 +21,16 @@ _ABORT_RESERVE_SECONDS = 1.5
 DELIVERY_SECONDS = 1.0
 
 
-def drain(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: Deadline, patient: bool) -> None:
+def drain(
+    control: ControlPlane,
+    groups: Mapping[str, Sequence[int]],
+    connected: Collection[int],
+    deadline: Deadline,
+    patient: bool,
+) -> None:
     """Wait until closing these groups, given as members by key, cuts off nobody's call.
 
+    Only the ranks that are `connected` to this one can be cut off.
     Calls of this rank that do not end in time, or at once unless `patient`, fail the job.
     """
     if control.has_failed or control.worker is None:
@@ -44,10 +51,12 @@ def drain(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: 
         logging_errors("ask whether the other ranks have finished"),
         contextlib.suppress(CollectiveError, TimeoutError),
     ):
-        _let_peers_finish(control, {key: ranks for key, ranks in groups.items() if len(ranks) > 1}, deadline)
+        _let_peers_finish(control, {key: ranks for key, ranks in groups.items() if len(ranks) > 1}, connected, deadline)
 
 
-def _let_peers_finish(control: ControlPlane, groups: Mapping[str, Sequence[int]], deadline: Deadline) -> None:
+def _let_peers_finish(
+    control: ControlPlane, groups: Mapping[str, Sequence[int]], connected: Collection[int], deadline: Deadline
+) -> None:
     """Gloo closes with a reset, which drops data that we have sent and a slower member has not yet read.
 
     This is no barrier: a member that is past our last call is not waited for.
@@ -70,8 +79,8 @@ def _let_peers_finish(control: ControlPlane, groups: Mapping[str, Sequence[int]]
     control.request(lambda store: count_closed(store, add=1), deadline)
     if not Deadline(_TOGETHER_SECONDS).poll_until(lambda: control.request(count_closed, deadline)):
         entered, delivery = dict(control.tracker.entered), Deadline(DELIVERY_SECONDS)
-        peers = {rank for ranks in groups.values() for rank in ranks} - {control.rank}
-        deadline.poll_until(are_all_done)
+        peers = {rank for ranks in groups.values() for rank in ranks}.intersection(connected) - {control.rank}
+        deadline.poll_until(lambda: not peers or are_all_done())
 
 
 def sign_off(control: ControlPlane, report: RankReport) -> None:

@@ -13,6 +13,8 @@ from fabric_pg._process.logs import logging_errors
 
 _TICKS_PER_BEAT = 5
 _BEATS_PER_TIMEOUT = 10
+# Looking at the processes of this host needs no request, so it need not slow down in a large job.
+_PROCESS_SECONDS = 0.75
 # The first two heartbeats that a rank reads after a pause may have been written during it.
 _BEATS_AFTER_A_PAUSE = 3
 
@@ -74,6 +76,7 @@ class Heartbeat:
         beat_interval = min(control.tick * _TICKS_PER_BEAT, (timeout or math.inf) / _BEATS_PER_TIMEOUT)
         self.interval = min(control.tick, beat_interval)
         self._ticks_per_beat = round(beat_interval / self.interval)
+        self._ticks_per_look = min(max(round(_PROCESS_SECONDS / self.interval), 1), self._ticks_per_beat)
         self._ticks = 0
         self._answered_at = 0.0
         self._alarms = 0
@@ -109,6 +112,7 @@ class Heartbeat:
         if control.has_failed:
             return
         alarms, is_beat = store.alarms(), self._ticks % self._ticks_per_beat == 0
+        is_look = self._ticks % self._ticks_per_look == 0
         self._ticks, self._answered_at = self._ticks + 1, self._timer.running_time
         if is_beat:
             store.beat(self._ticks)
@@ -119,10 +123,12 @@ class Heartbeat:
         self._due = [responder for responder in self._due if _respond(responder, store)]
         if alarms != self._alarms:
             self._answer_roll_call(store, alarms)
+        if is_look and control.poll_local_processes(store):
+            return
+        if is_beat and (cause := self._check_successor(store)):
+            control.publish(store, cause)
         if is_beat:
             self._expire_hopeless_receives(store)
-            if not control.poll_local_processes(store) and (cause := self._check_successor(store)):
-                control.publish(store, cause)
 
     def _answer_roll_call(self, store: ControlStore, alarms: int) -> None:
         self._alarms = alarms

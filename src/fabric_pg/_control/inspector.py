@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fabric_pg._control.deadlock_check import DeadlockCheck
 from fabric_pg._control.plane import ControlPlane
-from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, roll_call_seconds
+from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, patience_with_first
 from fabric_pg._control.store import ControlStore
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import blame, stalls
@@ -19,7 +19,6 @@ from fabric_pg._diagnosis.messages import describe_call, describe_ranks, describ
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import OpRecord
 from fabric_pg._errors import CollectiveError, GroupClosedError
-from fabric_pg._process.clock import Deadline
 from fabric_pg._process.logs import log, log_once
 from fabric_pg._process.threads import Task
 
@@ -101,8 +100,7 @@ class StallInspector:
     def _time_out(self, op: PendingOp) -> None:
         control, call = self._control, op.record()
         if not _is_first_in_call(control, call, "timeout"):
-            deadline = Deadline(roll_call_seconds(control) + 1)
-            deadline.poll_until(lambda: control.has_failed or not control.tracker.is_pending(op))
+            patience_with_first(control).poll_until(lambda: control.has_failed or not control.tracker.is_pending(op))
         control.raise_if_failed()
         reports = full_roll_call(control)
         if control.tracker.is_pending(op):
@@ -121,7 +119,7 @@ class StallInspector:
             return bool(finding[0] == occasion)
 
         is_first = _is_first_in_call(control, call, "warning", period)
-        if is_first or not Deadline(roll_call_seconds(control) + 1).poll_until(is_shared):
+        if is_first or not patience_with_first(control).poll_until(is_shared, control.size):
             finding[:] = [occasion, *stalls.explain(control.rank, call, full_roll_call(control))]
             control.request(lambda store: store.put(key, finding))
         if is_pending():

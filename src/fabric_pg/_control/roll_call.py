@@ -8,6 +8,9 @@ from fabric_pg._control.store import ControlStore
 from fabric_pg._diagnosis.records import RankReport, Reports
 from fabric_pg._process.clock import Deadline
 
+# From here, reading the reports of all costs more than waiting for a tick.
+MANY_RANKS = 64
+
 
 def roll_call_seconds(control: ControlPlane) -> float:
     """How long a rank may take to answer before it counts as silent."""
@@ -23,6 +26,7 @@ def roll_call(control: ControlPlane, ranks: set[int], seconds: float = math.inf,
     """The reports of those that answer in time. Ranks that have left answer with their last report."""
     deadline = Deadline(min(seconds, roll_call_seconds(control)))
     answers: dict[int, RankReport] = {}
+    control.raise_if_failed()
 
     def announce(store: ControlStore) -> int:
         inquiry = store.inquiries(add=1) if is_full else None
@@ -40,7 +44,9 @@ def roll_call(control: ControlPlane, ranks: set[int], seconds: float = math.inf,
 
     with contextlib.suppress(TimeoutError):
         number = control.request(announce, deadline)
-        deadline.poll_until(have_all_answered)
+        if len(ranks) > MANY_RANKS:
+            Deadline(min(control.tick, deadline.remaining / 2)).poll_until(lambda: control.has_failed)
+        deadline.poll_until(have_all_answered, len(ranks))
     # The job's own timeout error is a `TimeoutError` too.
     control.raise_if_failed()
     return answers
@@ -51,4 +57,10 @@ def is_first_to_ask(control: ControlPlane, topic: str, occasion: object) -> bool
     with contextlib.suppress(TimeoutError):
         first = control.request(lambda store: store.claim(topic, occasion, control.rank), Deadline(1))
         return bool(first == control.rank)
-    return True
+    # A store that is this slow would never recover from everybody's roll calls.
+    return control.size <= MANY_RANKS
+
+
+def patience_with_first(control: ControlPlane) -> Deadline:
+    """How long the others wait for that rank's finding. In a large job they do not all give up at once."""
+    return Deadline((roll_call_seconds(control) + 1) * (1 + control.rank // MANY_RANKS))

@@ -84,4 +84,6 @@ class StopAgreement:
         return run not in self._furthest
 
     def _await_answers(self, deadline: Deadline) -> None:
-        deadline.poll_until(lambda: self._run in self._furthest or not self._control.request(self.respond, deadline))
+        deadline.poll_until(
+            lambda: self._run in self._furthest or not self._control.request(self.respond, deadline), self._control.size
+        )

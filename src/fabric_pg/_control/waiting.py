@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from fabric_pg._control.plane import SLICE, ControlPlane
-from fabric_pg._control.roll_call import roll_call, roll_call_seconds
+from fabric_pg._control.roll_call import MANY_RANKS, is_first_to_ask, patience_with_first, roll_call, roll_call_seconds
 from fabric_pg._control.store import ControlStore
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import blame
@@ -22,8 +23,6 @@ from fabric_pg._transports.protocol import BrokenConnectionError, Call, Disagree
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.25
-# Of all the ranks that wait in one meeting.
-_LOOKS_PER_SECOND = 4000
 
 
 def await_transfer(control: ControlPlane, transfer: Transfer) -> None:
@@ -86,6 +85,8 @@ def explain_broken_connection(
     """
     try:
         control.raise_if_failed()
+        if len(op.peers) > MANY_RANKS and not is_first_to_ask(control, f"{op.key}/broken", None):
+            patience_with_first(control).poll_until(lambda: control.has_failed)
         reports = roll_call(control, {control.rank, *op.peers}) if control.worker else {}
     except CollectiveError as first_failure:
         raise first_failure from None
@@ -124,24 +125,33 @@ def meet(
     if control.worker is None:
         return {control.rank: value}
     values: dict[int, Any] = {}
-    size, seconds = len(op.peers), first_look
+    size, next_look = len(op.peers), Deadline(first_look)
     if check is None and inquire is None:
         inquire = functools.partial(_check_for_departure, control, op)
 
     def have_all_arrived() -> bool:
+        nonlocal next_look
         values.update(control.request(lambda store: store.collect(op.key, size)))
+        if not (values or next_look.remaining):
+            if check is not None:
+                check()
+            if is_first:
+                control.request(lambda store: store.complete_meeting(op.key, size))
+            if is_first and inquire is not None:
+                inquire()
+            next_look = Deadline(max(_LOOK_SECONDS, 2 * control.tick))
         return bool(values)
 
     is_first = control.request(lambda store: store.arrive(op.key, value, size)) == 1
-    while not Deadline(seconds).poll_until(have_all_arrived, size / _LOOKS_PER_SECOND):
-        seconds = max(_LOOK_SECONDS, control.tick)
-        if check is not None:
-            check()
-        if is_first:
-            control.request(lambda store: store.complete_meeting(op.key, size))
-            if inquire is not None:
-                inquire()
+    Deadline(math.inf).poll_until(have_all_arrived, size)
     return values
+
+
+def decode_each(values: Mapping[int, Any], decode: Callable[[Any], T]) -> dict[int, T]:
+    """For a meeting's values. Those that are equal are one object, which is decoded once."""
+    decoded = {id(value): value for value in values.values()}
+    decoded = {key: decode(value) for key, value in decoded.items()}
+    return {rank: decoded[id(value)] for rank, value in values.items()}
 
 
 def exchange(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch.distributed import Store
 
+from fabric_pg._control.plane import tick_of
 from fabric_pg._diagnosis.messages import describe_ranks
 from fabric_pg._elastic import quorum
 from fabric_pg._elastic.membership import Member, Membership
@@ -59,6 +60,8 @@ class Election:
         self._timer = timer
         self._rules = rules
         self._pause = _PAUSE * max(len(membership.members) / _RANKS_AT_FULL_RATE, 1)
+        # The ranks hear of a failure up to a tick apart.
+        self._grace = max(_GRACE_SECONDS, 3 * tick_of(len(membership.members)))
         self._leader = leader
         self._followers = Followers(membership, self._pause)
         self._port = 0
@@ -114,9 +117,13 @@ class Election:
             self._follow([leaders[0], *(peer for peer in lower if peer < leaders[0])], ballot)
             self._step_down()
             return None
-        # A higher rank may know that the job has continued without this one.
-        self._follow(others if self._waited > _GRACE_SECONDS or not is_sure else lower, ballot)
-        if self._waited < _GRACE_SECONDS and not (self._timer.can_confirm_deaths and self._suspects.issuperset(lower)):
+        if self._waited > self._grace or not is_sure:
+            # A higher rank may know that the job has continued without this one.
+            self._follow(others, ballot)
+        else:
+            likeliest = next((index for index, peer in enumerate(lower) if peer not in self._suspects), len(lower))
+            self._follow(lower[likeliest : likeliest + 1] if len(lower) > _RANKS_AT_FULL_RATE else lower, ballot)
+        if self._waited < self._grace and not (self._timer.can_confirm_deaths and self._suspects.issuperset(lower)):
             return None
         return self._lead(ballot, exited)
 
@@ -161,7 +168,7 @@ class Election:
         count = quorum.count(ballots, members, exited)
         spares, silent_spares = self._find_spares(received, exited)
         seats = reseat(membership.seats, count.present, spares, self._rules.rows, membership.charter.launched)
-        is_overdue = self._waited > max(self._rules.timeout, self._leading_since + _GRACE_SECONDS)
+        is_overdue = self._waited > max(self._rules.timeout, self._leading_since + self._grace)
         refusal = self._find_refusal(count, ballots.values(), seats)
         could_change = refusal is not None and refusal.reason != "stop" and count.missing
         if not is_overdue and (count.expected or could_change):

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from torch.distributed import Store, TCPStore
 
 from fabric_pg._c10d.stores import serve_store
-from fabric_pg._diagnosis.messages import consecutive_runs
+from fabric_pg._control.rank_lists import pack_ranks, unpack_ranks
 from fabric_pg._elastic.membership import Member, Membership
 from fabric_pg._elastic.quorum import Ballot
 from fabric_pg._elastic.seating import Seats
@@ -196,7 +196,12 @@ class Follower:
                     store.append(f"{self._token}/spares", f"{self._own_id} ")  # type: ignore[attr-defined]
                 self.notice, self.heard_at = notice, clock.now()
                 if (key := notice.ballot_key) and (ballot := self._ballot) and submitted != (key, ballot):
-                    line = [self._own_id, ballot.generation, list(map(_pack, ballot.memberships)), *ballot[2:]]
+                    line = [
+                        self._own_id,
+                        ballot.generation,
+                        [pack_ranks(sorted(ids)) for ids in ballot.memberships],
+                        *ballot[2:],
+                    ]
                     store.append(key, json.dumps(line) + "\n")  # type: ignore[attr-defined]
                     submitted = (key, ballot)
             clock.wait_for(self._stopped, self._pause)
@@ -261,11 +266,6 @@ def _connect_within(address: Address, seconds: float) -> TCPStore:
     return store
 
 
-def _pack(ids: frozenset[int]) -> str:
-    """As ranges, so that the ballots of a large job stay small."""
-    return json.dumps([(run.start, run.stop) for run in consecutive_runs(ids)])
-
-
 def _pack_seats(seats: Seats) -> list[tuple[int | None, int]]:
     """The start and the length of each run of consecutive ids, or of empty seats."""
     by_offset = itertools.groupby(enumerate(seats), lambda pair: None if pair[1] is None else pair[1] - pair[0])
@@ -274,4 +274,4 @@ def _pack_seats(seats: Seats) -> list[tuple[int | None, int]]:
 
 @functools.lru_cache(maxsize=16)
 def _unpack(text: str) -> frozenset[int]:
-    return frozenset(id_ for start, stop in json.loads(text) for id_ in range(start, stop))
+    return frozenset(unpack_ranks(text))

@@ -170,7 +170,7 @@ class Recorder(FailureRecorder):
                 parts.update(client.posts(_TOPIC, missing))
                 return not awaited - parts.keys() - gone
 
-            Deadline(seconds).poll_until(have_all_posted)
+            Deadline(seconds).poll_until(have_all_posted, control.size)
             others.update(client.statuses(self._address["name"], set(range(control.size)) - parts.keys()))
 
         if store is None:

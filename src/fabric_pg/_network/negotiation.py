@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 from torch.distributed import PrefixStore, Store
 
-from fabric_pg._c10d.backends import Backend
+from fabric_pg._c10d.backends import Backend, GlooDevice
 from fabric_pg._c10d.stores import own_connection
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.tracker import PendingOp
-from fabric_pg._control.waiting import exchange, run_interruptibly
+from fabric_pg._control.waiting import decode_each, exchange, run_interruptibly
 from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._errors import CollectiveError
 from fabric_pg._network import pairs
@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 _PAIR_SECONDS = 3.0
+# A job that could do without Gloo talks to few ranks over it.
+_FEW_PEERS = 32
 
 
 class _Attempt(NamedTuple):
@@ -57,11 +59,12 @@ class Negotiation:
         self._rounds = 0
         self._route_probes: Mapping[int, RouteProbe] = {}
         self._own_problem = ""
+        self._tried: dict[Binding, list[GlooDevice]] = {}
 
     def probe_routes(self, main_address: str | None) -> list[int]:
         """The first step. Returns the ranks on the main host."""
         own = self._without_blocking(lambda: RouteProbe.take(main_address))
-        self._route_probes = {rank: RouteProbe(*value) for rank, value in self.exchange(own).items()}
+        self._route_probes = decode_each(self.exchange(own), RouteProbe._make)
         return [rank for rank, probe in self._route_probes.items() if probe.is_on_main_host]
 
     def own_route(self) -> str:
@@ -88,10 +91,15 @@ class Negotiation:
             )
         return found
 
-    def exchange_offers(self, attempt: _Attempt = _ATTEMPTS[0]) -> Offers:
-        own = self._without_blocking(lambda: self._make_offer(attempt))
+    def take_devices(self, choice: Binding | Cause | None) -> list[GlooDevice]:
+        """Those that were opened as a test, if they are the chosen ones. It closes the others."""
+        tried, self._tried = self._tried, {}
+        return tried.get(choice, []) if isinstance(choice, Binding) else []
+
+    def exchange_offers(self, attempt: _Attempt = _ATTEMPTS[0], is_optional: bool = False) -> Offers:
+        own = self._without_blocking(lambda: self._make_offer(attempt, is_optional))
         self._own_problem = self._own_problem or own.problem
-        offers = {rank: Offer.decode(value) for rank, value in sorted(self.exchange(own).items())}
+        offers = decode_each(self.exchange(own), Offer.decode)
         return Offers(
             offers, self._control.processes.hosts(), {rank: probe.network for rank, probe in self._route_probes.items()}
         )
@@ -117,7 +125,7 @@ class Negotiation:
         first: Cause | None = None
         tried: list[object] = []
         for attempt in attempts:
-            offers = self.exchange_offers(attempt)
+            offers = self.exchange_offers(attempt, is_optional)
             if (choices := [offer._replace(reason="") for offer in offers.offers.values()]) in tried:
                 continue
             tried.append(choices)
@@ -129,7 +137,7 @@ class Negotiation:
         assert first is not None
         return first
 
-    def _make_offer(self, attempt: _Attempt) -> Offer:
+    def _make_offer(self, attempt: _Attempt, is_optional: bool) -> Offer:
         try:
             route = (
                 attempt.by_name
@@ -137,9 +145,10 @@ class Negotiation:
                 and route_by_name()
             )
             route = route or find_route(self._route_probes[self._control.rank], self._route_probes.values())
-            offer = make_offer(self._options, route, attempt.variable)
+            offer = make_offer(self._options, route, attempt.variable, self._tried)
             if not (offer.problem or offer.is_lazy):
-                require_descriptors(self._control.size * len(offer.binding().endpoints))
+                peers = min(self._control.size, _FEW_PEERS) if is_optional else self._control.size
+                require_descriptors(peers * len(offer.binding().endpoints))
         except (OSError, ValueError, psutil.Error) as error:
             return Offer.refusal(str(error))
         return offer
@@ -147,7 +156,7 @@ class Negotiation:
     def _try_connecting(self, offers: Offers, is_optional: bool, wants_blame: bool) -> Fault | None:
         if self._control.size == 1 or len(representatives := representatives_of(offers, is_optional)) == 1:
             return None
-        store = functools.partial(self._store_for, self._rounds, "probe")
+        store = functools.partial(self._store_for, self._rounds)
         attempt = ConnectionProbe(self._control, offers, representatives, f"probe-{self._rounds}", store)
         if not (failures := {rank: value for rank, value in self.exchange(attempt.wait()).items() if value}):
             return None

@@ -88,10 +88,16 @@ class Offer(NamedTuple):
         return Binding(self.transport, self.endpoints[family or next(iter(self.endpoints))], self.is_lazy)
 
 
-def make_offer(options: NetworkOptions, route: Route, other_variable: str | None = None) -> Offer:
+def make_offer(
+    options: NetworkOptions,
+    route: Route,
+    other_variable: str | None = None,
+    tried: dict[Binding, list[GlooDevice]] | None = None,
+) -> Offer:
     """May wait for DNS.
 
     With `other_variable`, that variable alone names the interface. Of Gloo's own, only a request for TLS counts.
+    The devices that it opens as a test are left in `tried`.
     """
     try:
         kind = _claim_transport(options, keep_only_tls=other_variable is not None)
@@ -102,7 +108,9 @@ def make_offer(options: NetworkOptions, route: Route, other_variable: str | None
         names = {endpoint.interface for listed in endpoints.values() for endpoint in listed}
         holder = interfaces.holder_of(route.address, interfaces.find_all())
         offer = Offer(kind.name, is_lazy, endpoints, reason, holder is not None and names == {holder.name})
-        _require_devices(offer.binding())
+        devices = _try_devices(offer.binding())
+        if tried is not None:
+            tried[offer.binding()] = devices
     except ValueError as problem:
         return Offer.refusal(str(problem))
     return offer
@@ -206,9 +214,9 @@ def _choose_infiniband(options: NetworkOptions) -> tuple[dict[str, tuple[Endpoin
     return {INFINIBAND: tuple(Endpoint(name, "") for name in names)}, reason
 
 
-def _require_devices(binding: Binding) -> None:
+def _try_devices(binding: Binding) -> list[GlooDevice]:
     try:
-        replace(binding, is_lazy=False).open_devices()
+        return replace(binding, is_lazy=False).open_devices()
     except RuntimeError as error:
         where = ", ".join(map(str, binding.endpoints))
         # All that Gloo says if the device's thread does not start.

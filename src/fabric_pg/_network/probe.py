@@ -22,6 +22,7 @@ CONNECT_SECONDS = 60.0
 # By then TCP has asked at least three times.
 _UNANSWERED_SECONDS = 5.0
 _LOOK_SECONDS = 0.25
+_LARGEST_SET = 16
 _GLOO_PEER = re.compile(r"remote=\[([^\]]+)\]")
 
 # The address that a rank could not reach, if it knows one, and what happened.
@@ -42,17 +43,20 @@ class ConnectionProbe:
     """A Gloo backend made only as a test. Keep it until all ranks have reported, or closing it cuts them off."""
 
     def __init__(
-        self, control: ControlPlane, offers: Offers, representatives: list[int], key: str, store: Callable[[], Store]
+        self, control: ControlPlane, offers: Offers, representatives: list[int], key: str, store: Callable[[str], Store]
     ) -> None:
         self._control = control
         self._key = key
-        self._representatives = representatives
+        # In a large job the sets are small, and each is spread over the whole job.
+        sets = -(-len(representatives) // _LARGEST_SET)
+        own_set = representatives.index(control.rank) % sets if control.rank in representatives else 0
+        representatives = representatives[own_set::sets]
         self._peers = {address for rank in representatives for address in offers.addresses(rank)}
         binding = replace(offers.binding(control.rank), is_lazy=False)
 
         def connect() -> object:
             place = (representatives.index(control.rank), len(representatives))
-            return new_gloo_backend(store(), *place, binding.open_devices(), CONNECT_SECONDS)
+            return new_gloo_backend(store(f"probe/{own_set}"), *place, binding.open_devices(), CONNECT_SECONDS)
 
         self._connecting = Task("connect", connect) if control.rank in representatives else None
 
@@ -66,15 +70,13 @@ class ConnectionProbe:
 
     def _watch(self, connecting: Task[object]) -> ProbeFailure | None:
         deadline, since = Deadline(CONNECT_SECONDS), dict[str, float]()
-        # With many hosts a listener's queue may overflow, which also loses requests.
-        patience = _UNANSWERED_SECONDS + len(self._representatives) / 50
         while not connecting.poll(_LOOK_SECONDS):
             if self._control.request(lambda store: store.count(f"{self._key}/failures")):
                 return None
             now = clock.now()
             since = {address: since.get(address, now) for address in _unanswered(self._peers)}
-            if overdue := [address for address, start in since.items() if now - start > patience]:
-                return overdue[0], f"no answer in {patience:.0f} s"
+            if overdue := [address for address, start in since.items() if now - start > _UNANSWERED_SECONDS]:
+                return overdue[0], f"no answer in {_UNANSWERED_SECONDS:.0f} s"
             if not deadline.remaining:
                 return None, f"not connected after {CONNECT_SECONDS:g} s"
         return None if connecting.error is None else describe_failure(connecting.error)

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+_FEW_RANKS = 64
+
 
 class Clock:
     """The system's monotonic clock."""
@@ -57,14 +59,18 @@ class Deadline:
     def remaining(self) -> float:
         return min(max(self._end - now(), 0.0), threading.TIMEOUT_MAX)
 
-    def poll_until(self, condition: Callable[[], bool], shortest_pause: float = 0) -> bool:
-        """Check `condition` with exponential backoff until it holds or time is up. Returns its last value."""
-        pause = 0.0002
+    def poll_until(self, condition: Callable[[], bool], ranks: int = 1) -> bool:
+        """Check `condition` with exponential backoff until it holds or time is up. Returns its last value.
+
+        If many `ranks` ask the store alike, or the question is about so many, it pauses for longer.
+        """
+        scale = max(ranks / _FEW_RANKS, 1)
+        pause = 0.0002 * scale
         while not condition():
             if not self.remaining:
                 return False
-            sleep(min(max(pause, shortest_pause), self.remaining))
-            pause = min(pause * 2, 0.02)
+            sleep(min(pause, self.remaining))
+            pause = min(pause * 2, 0.02 * scale)
         return True
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from dataclasses import replace
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
@@ -36,6 +35,7 @@ class BackendFactory:
         self._prefix = prefix
         self._network = network
         self._devices: list[GlooDevice] = []
+        self.has_built_mesh = False
         self.transport_name = "none" if network.binding is None else network.binding.transport
         self._idle_stores: list[Store] = []
         self._lock = threading.Lock()
@@ -85,6 +85,7 @@ class BackendFactory:
         if (binding := self._network.binding) is None:
             raise RuntimeError(self._network.why_missing)
         binding.require_resources(self._rank, members.size)
+        self.has_built_mesh |= members.size > 1
         # A lazy device shuts down with the first of its backends that ends.
         devices = binding.open_devices() if binding.is_lazy else self._shared_devices()
         with self._lock:
@@ -103,9 +104,8 @@ class BackendFactory:
         return backend
 
     def _shared_devices(self) -> list[GlooDevice]:
-        assert self._network.binding is not None
         with self._lock:
-            self._devices = self._devices or replace(self._network.binding, is_lazy=False).open_devices()
+            self._devices = self._devices or self._network.open_eager_devices()
             return self._devices
 
     def _prefixed(self, store: Store | None, key: str) -> Store:

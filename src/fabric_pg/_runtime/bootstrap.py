@@ -28,6 +28,7 @@ from fabric_pg._runtime.world import WorldSpec, agent_has_store, connect_on_thre
 
 # Rank 0 waits this long for the ranks of a new job to come, or for the invitation of a running one.
 _KNOCK_SECONDS = 2.0
+_FIRST_PAUSE = 0.002
 _KNOCK_KEY = "fabric_pg/knocked"
 
 
@@ -115,11 +116,12 @@ def _find_store(init_method: str | None, address: Address | None, spec: WorldSpe
                 lambda: store.add(_KNOCK_KEY, 0) >= spec.size - 1 or bool(Invitation.read(store))
             )
         return store
-    deadline = Deadline(spec.timeout)
+    deadline, pause = Deadline(spec.timeout), _FIRST_PAUSE
     while deadline.remaining:
         if (found := _store_of_new_job(open_store, address, spec.rank, is_new)) is not None:
             return found
-        clock.sleep(2 * SLICE)
+        clock.sleep(pause)
+        pause = min(2 * pause, 2 * SLICE)
     raise CollectiveTimeoutError(
         f"rank 0 did not open the job's store at {address.host}:{address.port} within {spec.timeout:g} s. "
         "Is it running, and can this host reach that address?",

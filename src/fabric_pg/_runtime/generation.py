@@ -139,8 +139,10 @@ class Generation:
         if until >= OpeningStage.NETWORK and self.network is None:
             needs_gloo = until is OpeningStage.NETWORK or self._needs_gloo()
             address = spec.address_for_rejoining
-            choice = handover.network if handover else self.rendezvous.choose_network(needs_gloo, address)
-            self.network = GlooNetwork(spec.rank, choice)
+            if handover is None:
+                self.network = self.rendezvous.choose_network(needs_gloo, address)
+            else:
+                self.network = GlooNetwork(spec.rank, handover.network)
             if spec.default_group == "owned" or (spec.default_group == "borrowed" and spec.is_attached):
                 self._until_closed.enter_context(intercepting_gloo(self.network.build_for_torch))
         if until >= OpeningStage.GROUPS:
@@ -384,7 +386,7 @@ class Generation:
         patience = REAP_SECONDS if has_failed else max(deadline.remaining, REAP_SECONDS)
         client = None if control.worker is None else control.worker.close(patience)
         if network is not None:
-            network.abort_handles.drop_all()
+            network.close()
         self.process_groups.note_release()
         if self._factory is not None:
             self._table.close(has_failed)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from torch.distributed import ProcessGroup
@@ -183,7 +183,7 @@ class GroupFactory:
             connection.withdraw(deadline)
         groups = {comm.key: comm.members.ranks for comm in comms if comm.members.index >= 0}
         groups |= {lane.key: lane.members.ranks for lane in lanes if lane.transport is not None}
-        drain(self.control, groups, deadline, patient)
+        drain(self.control, groups, self._connected_ranks(), deadline, patient)
         return deadline
 
     def release(self, deadline: Deadline, lanes: Sequence[Lane]) -> None:
@@ -209,6 +209,12 @@ class GroupFactory:
         for error in run_in_parallel("reaper", steps, deadline):
             if not (aborted and isinstance(error, TimeoutError)):
                 log.warning("Could not close a process group: %r", error)
+
+    def _connected_ranks(self) -> Collection[int]:
+        """If every rank of a large job asked all others as it closes, that would be its largest load on the store."""
+        if self._wiring is None or self._backends.has_built_mesh or self._network.has_built_for_torch:
+            return range(self.control.size)
+        return self._wiring.connected_ranks()
 
     def _clear_store(self, comms: Sequence[Communicator], lanes: Sequence[Lane], store: ControlStore) -> None:
         for lane in lanes:

@@ -14,6 +14,7 @@ from fabric_pg._elastic.invitation import identity
 from fabric_pg._elastic.membership import Charter, Member, Membership
 from fabric_pg._errors import CollectiveError
 from fabric_pg._insight.insight import Insight
+from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._network.negotiation import Negotiation
 from fabric_pg._network.offers import Binding
 from fabric_pg._network.ports import Address, reserve
@@ -88,12 +89,17 @@ class Rendezvous:
             with FailOnError(control, op):
                 control.locate_launcher(self.negotiation.probe_routes(spec.main_address))
 
-    def choose_network(self, needs_gloo: bool, main_address: Address | None) -> Binding | Cause:
-        """Unless it `needs_gloo`, a job continues without, and this returns why."""
+    def choose_network(self, needs_gloo: bool, main_address: Address | None) -> GlooNetwork:
+        """Unless it `needs_gloo`, a job continues without, and the network says why."""
         # It holds the store, which must close with the job.
         negotiation, self.negotiation = self.negotiation, None
         assert negotiation is not None
-        choice = negotiation.require_binding() if needs_gloo else negotiation.find_binding()
+        choice: Binding | Cause | None = None
+        try:
+            choice = negotiation.require_binding() if needs_gloo else negotiation.find_binding()
+        finally:
+            # A kept traceback must not keep their threads.
+            devices = negotiation.take_devices(choice)
         address = Address("127.0.0.1", 0)
         if self._control.size > 1:
             host = (choice.endpoints[0].address if isinstance(choice, Binding) else "") or negotiation.own_route()
@@ -104,7 +110,7 @@ class Rendezvous:
         identities = [values[rank][2] for rank in sorted(values)]
         # A process that joins needs Gloo to get its state.
         self._charter = Charter(self._token, identities, main_address if isinstance(choice, Binding) else None)
-        return choice
+        return GlooNetwork(self._control.rank, choice, devices)
 
     def membership(self) -> Membership:
         """The members of the first generation, from which the first recovery starts."""

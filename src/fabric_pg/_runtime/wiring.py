@@ -82,6 +82,9 @@ class Wiring:
         mesh, hosts = self._backends.new_mesh(members, f"{key}/calls"), self._memory.hosts_of(members.ranks)
         return TreeTransport(self._backends.transport_name, channel, hosts, self._is_checked, mesh, two_levels)
 
+    def connected_ranks(self) -> list[int]:
+        return self._switchboard.mailbox.ranks()
+
     def abort(self) -> None:
         self._switchboard.mailbox.abort()
 

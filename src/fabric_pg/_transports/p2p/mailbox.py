@@ -79,6 +79,9 @@ class Mailbox:
         self._is_busy = False
         self._lock.release()
 
+    def ranks(self) -> list[int]:
+        return list(self._wires)
+
     def find(self, rank: int) -> Wire | None:
         return self._wires.get(rank)
 

@@ -76,6 +76,9 @@ class Envelopes:
                 FOLDS[request.reduction or "sum"](total, piece)
         return envelopes[0]
 
+    def for_children(self, request: Request, answer: Envelope) -> Envelope:
+        return answer[: _HEADER.size] if _stays_on_top(request) else answer
+
     def open(self, request: Request, answer: Envelope) -> int:
         """Deliver the data if it is inside, and return the verdict."""
         _, total_balance, verdict = _HEADER.unpack_from(answer)
@@ -115,7 +118,8 @@ class Envelopes:
         first = next(iter(request.sends.values()))
         if request.kind in _REDUCED:
             return _raw(first) if first.nbytes <= _CAPACITY else None
-        capacity = _CAPACITY if request.kind in ("broadcast", "scatter") else self._share
+        capacity = _LARGEST_SHARE if _stays_on_top(request) else self._share
+        capacity = _CAPACITY if request.kind in ("broadcast", "scatter") else capacity
         pieces = request.sends.values()
         if all(piece is first for piece in pieces):
             return _ENTRY.pack(self._rank, False, first.nbytes) + _aligned(first) if first.nbytes <= capacity else None
@@ -125,6 +129,11 @@ class Envelopes:
             return None
         table = struct.pack(f"={2 * self._size}I", *itertools.chain(*zip(offsets, lengths, strict=True)))
         return b"".join([_ENTRY.pack(self._rank, True, end), table.ljust(table_length), *map(_aligned, pieces)])
+
+
+def _stays_on_top(request: Request) -> bool:
+    """Whether only the first member, which is the top of the tree, takes any data."""
+    return request.root == 0 and request.kind in ("gather", "reduce")
 
 
 def _padded(length: int) -> int:

@@ -60,7 +60,7 @@ class TreeTransport:
 
     def _collective(self, request: Request, call: Call, seconds: float) -> Steps:
         envelopes = self._envelopes
-        answer = yield from self._combine(envelopes.seal(call, request), functools.partial(envelopes.merge, request))
+        answer = yield from self._combine(envelopes.seal(call, request), request)
         verdict = envelopes.open(request, answer)
         if verdict == Verdict.DISAGREED:
             compare = functools.partial(self._collective, call=Call("compare"), seconds=seconds)
@@ -69,11 +69,10 @@ class TreeTransport:
             two_levels = self._two_levels
             yield from (two_levels if two_levels and two_levels.takes(request) else self._mesh).move(request, seconds)
 
-    def _combine(
-        self, own: Envelope, merge: Callable[[list[Envelope]], Envelope]
-    ) -> Generator[Transfer, None, Envelope]:
+    def _combine(self, own: Envelope, request: Request) -> Generator[Transfer, None, Envelope]:
         """Every member gets the same bytes: one has made them, or two from the same parts in the same order."""
         channel, above, children = self._channel, self._above, self._children
+        merge = functools.partial(self._envelopes.merge, request)
         if children:
             yield _Neighbours(channel, children, channel.has_note)
             own = merge([own, *map(channel.take_note, children)])
@@ -86,7 +85,7 @@ class TreeTransport:
             else:
                 own = merge([own, theirs] if self._is_first_twin else [theirs, own])
         if children:
-            channel.send_note(children, own)
+            channel.send_note(children, self._envelopes.for_children(request, own))
             yield _Neighbours(channel, children, channel.is_flushed)
         return own
 
