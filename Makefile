@@ -42,7 +42,8 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python -m pytest --numprocesses 2 --fresh \
-		tests/transports/test_shared_memory.py tests/comm/test_plan_cache.py tests/ops/test_conformance.py \
+		tests/transports/test_shared_memory.py tests/transports/test_messages.py \
+		tests/comm/test_plan_cache.py tests/ops/test_conformance.py \
 		-k "not (tcp or bench or compiler or subgroup or cluster or hosts or folder or without_the_module)"
 
 lint: .venv/installed

@@ -83,13 +83,14 @@ def count_traffic():
     Heartbeat._answer_roll_call = counted_as(False, Heartbeat._answer_roll_call)
 
 
-def share_the_cores():
+def share_the_cores(is_near_victim):
     """Takes away the costs that come only from running hundreds of ranks on each core, and dozens on one GIL."""
     gc.disable()
     os.nice(10)
     sys.setswitchinterval(1)
-    # How often a waiting rank looks up, for Ctrl+C. A failure wakes it anyway.
-    plane.SLICE = waiting.SLICE = 1.0
+    if not is_near_victim:
+        # How often a waiting rank looks for Ctrl+C, and for a dead neighbour. A failure wakes it anyway.
+        plane.SLICE = waiting.SLICE = 1.0
     election._PAUSE, election._GRACE_SECONDS = 0.02, 120
     # Each Gloo device wakes 100 times a second. Ranks that connect to another host still open theirs.
     offers._try_devices = lambda binding: []
@@ -165,7 +166,7 @@ def serve(listener):
 
 def live(numbers, size, port, pipe):
     """Makes each step that it is told on all its ranks, and answers with when the last has ended it."""
-    share_the_cores()
+    share_the_cores(size - 2 in numbers)
     count_traffic()
     ProcessId.of_this_process = process_id
     ranks = [Rank(number, size, port) for number in numbers]

@@ -9,9 +9,11 @@ import time
 
 import pytest
 import torch
-from harness import die, endings_of, error_of, on_ranks, stay_away
+from harness import die, endings_of, error_of, fake, on_ranks, stay_away
 
 from fabric_pg import CollectiveTimeoutError, MismatchError, PeerFailedError
+from fabric_pg._process.clock import Deadline
+from fabric_pg._transports.p2p import progress
 from fabric_pg._transports.shm import native
 
 pytestmark = pytest.mark.usefixtures("either_transport")
@@ -85,6 +87,34 @@ def test_a_thousand_pending_messages_share_their_threads_and_move_with_nobody_wa
         return most - before <= 3, [tensor[-1].item() for tensor in tensors] == list(range(1000))
 
     assert on_ranks(work, 2) == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("first", ["send", "recv"])
+def test_a_message_ends_although_later_ones_fill_the_pipe(first):
+    def work(collective):
+        if collective.rank == 0:
+            ahead = getattr(collective, first)(torch.ones(1), 1, tag=1, async_op=True)
+            Deadline(30).poll_until(ahead.is_completed if first == "recv" else lambda: True)
+            works = [collective.send(torch.ones(4000), 1, async_op=True) for _ in range(60)]
+            ahead.wait()
+            collective.barrier()
+            return [work.wait() for work in works].count(None)
+        (collective.recv if first == "send" else collective.send)(torch.ones(1), 0, tag=1)
+        collective.barrier()
+        return sum(collective.recv(torch.zeros(4000), 0)[-1].item() for _ in range(60))
+
+    assert on_ranks(work, 2) == [60, 60]
+
+
+def test_an_error_on_the_thread_that_moves_messages_fails_the_job():
+    def work(collective):
+        if collective.rank == 0:
+            fake(progress._AnyOf, lambda messages: 1 / 0)
+            collective.recv(torch.zeros(1), 1, async_op=True)
+        stay_away(collective)
+        collective.barrier()
+
+    assert all("rank 0" in (text := str(it.error)) and "ZeroDivisionError" in text for it in endings_of(work, 2))
 
 
 def test_groups_do_not_take_each_others_messages():

@@ -60,7 +60,8 @@ class Group(Operations):
     def group(self) -> ProcessGroup:
         """A real process group of the same members, for DDP, FSDP and ``torch.distributed.*``.
 
-        Local, for members only. Its sockets stay open for as long as it is held.
+        For members only. The others need not read it, but on Gloo the first read waits for a thread of each to
+        connect. Its sockets stay open for as long as it is held.
         """
         return self._comm().expose_process_group()
 

@@ -3,13 +3,13 @@
 import time
 
 from fabric_pg._control.plane import ControlPlane
-from fabric_pg._control.roll_call import MANY_RANKS, full_roll_call, is_first_to_ask, roll_call
+from fabric_pg._control.roll_call import full_roll_call, is_first_to_ask, roll_call
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import deadlocks
 from fabric_pg._diagnosis.deadlocks import Deadlock
 from fabric_pg._diagnosis.messages import describe_threads
 from fabric_pg._diagnosis.records import Reports
-from fabric_pg._process.clock import Deadline
+from fabric_pg._process.clock import MANY_RANKS, Deadline
 from fabric_pg._process.logs import log
 
 _SUSPECT_SECONDS = 2.0

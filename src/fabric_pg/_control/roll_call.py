@@ -6,10 +6,7 @@ import math
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.store import ControlStore
 from fabric_pg._diagnosis.records import RankReport, Reports
-from fabric_pg._process.clock import Deadline
-
-# From here, reading the reports of all costs more than waiting for a tick.
-MANY_RANKS = 64
+from fabric_pg._process.clock import MANY_RANKS, Deadline
 
 
 def roll_call_seconds(control: ControlPlane) -> float:
@@ -45,6 +42,7 @@ def roll_call(control: ControlPlane, ranks: set[int], seconds: float = math.inf,
     with contextlib.suppress(TimeoutError):
         number = control.request(announce, deadline)
         if len(ranks) > MANY_RANKS:
+            # Each look reads the reports of all that have yet to answer.
             Deadline(min(control.tick, deadline.remaining / 2)).poll_until(lambda: control.has_failed)
         deadline.poll_until(have_all_answered, len(ranks))
     # The job's own timeout error is a `TimeoutError` too.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.store import ControlStore
+from fabric_pg._diagnosis import blame
 
 # Most often the other rank needs the connection too, and comes by itself. An alarm costs every rank a few requests.
 GRACE_SECONDS = 0.03
@@ -29,5 +30,8 @@ class Summons:
     def respond(self, store: ControlStore) -> bool:
         for caller, topic in store.take_summons():
             if (handler := self._handlers.get(topic)) is not None:
-                handler(caller)
+                try:
+                    handler(caller)
+                except Exception as error:
+                    self._control.publish(store, blame.for_exception(self._control.rank, error))
         return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from fabric_pg._control.plane import SLICE, ControlPlane
-from fabric_pg._control.roll_call import MANY_RANKS, is_first_to_ask, patience_with_first, roll_call, roll_call_seconds
+from fabric_pg._control.roll_call import is_first_to_ask, patience_with_first, roll_call, roll_call_seconds
 from fabric_pg._control.store import ControlStore
 from fabric_pg._control.tracker import PendingOp
 from fabric_pg._diagnosis import blame
@@ -15,7 +15,7 @@ from fabric_pg._diagnosis.cause import Cause
 from fabric_pg._diagnosis.reasons import Reason
 from fabric_pg._diagnosis.records import Reports
 from fabric_pg._errors import CollectiveError
-from fabric_pg._process.clock import Deadline
+from fabric_pg._process.clock import MANY_RANKS, Deadline
 from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._process.threads import Role, Task
 from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer

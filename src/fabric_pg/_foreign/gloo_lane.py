@@ -23,7 +23,7 @@ from fabric_pg._control.waiting import FailOnError, await_transfer
 from fabric_pg._errors import nested_call_error
 from fabric_pg._foreign import operations, requests
 from fabric_pg._foreign.async_call import AsyncCall
-from fabric_pg._foreign.gloo_p2p import Message
+from fabric_pg._foreign.gloo_p2p import ForeignMessage
 from fabric_pg._foreign.lane import P2P_OPERATORS, DetachedError, Lane, LaneSpec
 from fabric_pg._foreign.operations import Operation
 from fabric_pg._foreign.origins import Caller
@@ -251,7 +251,7 @@ class GlooLane(Lane):
     def _post_message(self, invocation: Invocation) -> Any:
         if self.is_closed or (op := self._new_p2p_op(invocation, invocation.get("tag"), math.inf)) is None:
             return invocation.run()
-        return invocation.returning(Message(self, op, invocation, self._is_checked).post())
+        return invocation.returning(ForeignMessage(self, op, invocation, self._is_checked).post())
 
     def _monitored_barrier(self, invocation: Invocation) -> Any:
         """It has a deadline and a verdict of its own, which programs catch."""

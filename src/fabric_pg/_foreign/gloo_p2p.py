@@ -21,7 +21,7 @@ from fabric_pg._transports.gloo.work import MessageTransfer, native_timeout
 from fabric_pg._transports.protocol import TAG_LIMIT, BrokenConnectionError, Transfer
 
 
-class Message:
+class ForeignMessage:
     """The claimant of the native work, and a `Transfer` once the program waits."""
 
     def __init__(self, lane: Lane, op: PendingOp, invocation: Invocation, is_checked: bool) -> None:

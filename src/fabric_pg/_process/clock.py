@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-_FEW_RANKS = 64
+# From here a job is large, and must spare its store.
+MANY_RANKS = 64
 
 
 class Clock:
@@ -64,7 +65,7 @@ class Deadline:
 
         If many `ranks` ask the store alike, or the question is about so many, it pauses for longer.
         """
-        scale = max(ranks / _FEW_RANKS, 1)
+        scale = max(ranks / MANY_RANKS, 1)
         pause = 0.0002 * scale
         while not condition():
             if not self.remaining:

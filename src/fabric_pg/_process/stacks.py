@@ -41,12 +41,12 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    return _is_users(module_of(frame), frame.f_code.co_filename)
+    return _is_users(frame.f_globals.get("__name__"), frame.f_code.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(module: str, file: str) -> bool:
-    package = module.partition(".")[0]
+def _is_users(module: object, file: str) -> bool:
+    package = str(module or "").partition(".")[0]
     is_standard = package in sys.stdlib_module_names and file.startswith(_STDLIB)
     return bool(package) and package not in _LIBRARIES and not is_standard
 
@@ -59,7 +59,8 @@ def line_of(frame: FrameType) -> str:
 def calling_line() -> str:
     """The innermost line of the user's on this thread, if there is one."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame):
+    # Without `is_users`, since every planned call comes here.
+    while frame is not None and not _is_users(frame.f_globals.get("__name__"), frame.f_code.co_filename):
         frame = frame.f_back
     return "" if frame is None else line_of(frame)
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Iterable
 
 import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
@@ -74,12 +75,11 @@ class BackendFactory:
         device = devices[(self._rank + peer) % len(devices)]
         return new_gloo_backend(store, int(self._rank > peer), 2, [device], CONNECT_SECONDS, _threads=0)
 
-    def keys_of(self, key: str, members: Members) -> list[str]:
-        """Where Gloo has published this member's addresses. A lazy backend may still have to read them."""
+    def keys_of(self, key: str, index: int, backends: Iterable[str]) -> list[str]:
+        """Where Gloo has published a member's addresses. A lazy backend may still have to read them."""
         binding = self._network.binding
         devices = range(0 if binding is None or binding.is_lazy else len(binding.endpoints))
-        backends = ("calls", "leaders", "public")
-        return [f"{key}/{backend}/{device}/{members.index}" for backend in backends for device in devices]
+        return [f"{key}/{backend}/{device}/{index}" for backend in backends for device in devices]
 
     def new_gloo(self, members: Members, key: str, timeout: float) -> Backend:
         if (binding := self._network.binding) is None:

@@ -319,15 +319,17 @@ class Generation:
         """Runs on a thread of its own, once."""
         spec = self.spec
         self.exited_at_failure = self.control.processes.exited(range(spec.size))
-        wires = [] if (factory := self._factory) is None else [factory.abort_wires]
         self.process_groups.abort(
-            self.control,
-            self.network,
-            [*wires, *(lane.abort for lane in self.traffic.lanes())],
-            cause,
-            self.settings.teardown_timeout,
+            self.control, self.network, self._abort_transports, cause, self.settings.teardown_timeout
         )
         run_steps(self.settings.on_abort, AbortState(spec.rank, spec.size, self.number, cause.error()))
+
+    def _abort_transports(self) -> None:
+        """None of these waits for another rank, so one thread is enough."""
+        if (factory := self._factory) is not None:
+            factory.abort()
+        for lane in self.traffic.lanes():
+            lane.abort()
 
     def _close(self, error: BaseException | None, is_done: bool, is_exiting: bool) -> None:
         control, failure = self.control, self.control.failure

@@ -146,9 +146,11 @@ class GroupFactory:
         world = self._comms[0].cpu
         return None if world is None else world.channel
 
-    def abort_wires(self) -> None:
-        if self._wiring is not None:
-            self._wiring.abort()
+    def abort(self) -> None:
+        if (wiring := self._wiring) is not None:
+            wiring.abort()
+        for executor in filter(None, (comm.cpu for comm in self.comms())):
+            executor.transport.abort()
 
     def comms(self) -> list[Communicator]:
         """All that hold connections, which includes a destroyed one while it waits for its last calls."""
@@ -219,11 +221,18 @@ class GroupFactory:
     def _clear_store(self, comms: Sequence[Communicator], lanes: Sequence[Lane], store: ControlStore) -> None:
         for lane in lanes:
             if lane.store_key:
-                store.clear_group(lane.key, lane.members.size, self._backends.keys_of(lane.store_key, lane.members))
+                store.clear_group(lane.key, lane.members.size, self._keys_of(lane.store_key, lane.members))
         for comm in comms:
             store.withdraw_declaration(comm.members.name)
             if comm.members.index >= 0 and comm.members.size > 1:
-                store.clear_group(comm.key, comm.members.size, self._backends.keys_of(comm.key, comm.members))
+                store.clear_group(comm.key, comm.members.size, self._keys_of(comm.key, comm.members))
+
+    def _keys_of(self, key: str, members: Members) -> list[str]:
+        leaders = [host[0] for host in self._memory.hosts_of(members.ranks)]
+        own = self._backends.keys_of(key, members.index, ["calls", "public"])
+        if members.index in leaders:
+            own += self._backends.keys_of(key, leaders.index(members.index), ["leaders"])
+        return own
 
     def _next_key(self, name: str, ranks: tuple[int, ...]) -> str:
         """Made only of what all members know alike, never of what else this rank has created."""

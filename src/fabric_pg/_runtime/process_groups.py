@@ -129,11 +129,11 @@ class ProcessGroups:
         self,
         control: ControlPlane,
         network: GlooNetwork | None,
-        others: list[Callable[[], None]],
+        abort_transports: Callable[[], None],
         cause: Cause,
         seconds: float,
     ) -> None:
-        """Abort all groups and transports in parallel with the `others`, within `seconds`."""
+        """Abort all groups and our transports in parallel, within `seconds`."""
 
         store, groups = self._spec().store, self.in_scope()
         on_gpu = [group for group in groups if backend_name(group) == "nccl"]
@@ -165,9 +165,8 @@ class ProcessGroups:
 
         self.former.update(groups)
         ABORTED.update(dict.fromkeys(self.former, cause.message))
-        aborts: list[Callable[[], None]] = [comm.cpu.transport.abort for comm in self._comms() if comm.cpu]
-        aborts += others
-        aborts += [abort_nccl_groups, *(functools.partial(abort_one, group) for group in groups if group not in on_gpu)]
+        aborts: list[Callable[[], None]] = [abort_transports, abort_nccl_groups]
+        aborts += [functools.partial(abort_one, group) for group in groups if group not in on_gpu]
         if network is not None and network.is_lazy:
             aborts.append(functools.partial(abort_lazy, network))
         self.are_aborted = abort_in_parallel(aborts, Deadline(seconds))

@@ -48,7 +48,7 @@ class Rescue:
         self._control, self._groups, self._timeout = control, groups, spec.launch_timeout
         self._store, self._prefix = default_store(), f"{prefix}/rescue"
         self._backends = BackendFactory(replace(spec, store=self._store), self._prefix, network)
-        self._switchboard = Switchboard(control.rank, self._dial, None, {})
+        self._switchboard = Switchboard(control.rank, self._dial, control.fail_with, None, {})
         self._transports: dict[str, Transport] = {}
 
     def begin(self, step: int | None) -> bool:

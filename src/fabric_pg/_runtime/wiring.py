@@ -11,6 +11,7 @@ from fabric_pg._comm.members import Members
 from fabric_pg._control.plane import ControlPlane
 from fabric_pg._control.store import LEFT
 from fabric_pg._control.summons import GRACE_SECONDS, Summons
+from fabric_pg._control.waiting import FailOnError
 from fabric_pg._errors import CollectiveError, GroupClosedError
 from fabric_pg._network.shared_memory import Exchange, SharedMemory
 from fabric_pg._process.clock import Deadline
@@ -50,8 +51,8 @@ class Wiring:
         self._memory = memory
         self._is_checked = is_checked
         self._dialling: set[Task[None]] = set()
-        self._switchboard = Switchboard(control.rank, self._dial, *memory.connect_hosts(exchange))
-        summons.answer(_TOPIC, lambda caller: self._switchboard.mailbox.connect_to([caller]))
+        self._switchboard = Switchboard(control.rank, self._dial, control.fail_with, *memory.connect_hosts(exchange))
+        summons.answer(_TOPIC, self._answer)
 
     def open_channel(self, members: Members, key: str) -> Channel:
         return self._switchboard.open_channel(key, members.ranks)
@@ -98,6 +99,15 @@ class Wiring:
         for task in list(self._dialling):
             task.poll(_JOIN_SECONDS)
         self._switchboard.close()
+
+    def _answer(self, caller: int) -> None:
+        """The store worker must not wait for the mailbox's lock."""
+
+        def connect() -> None:
+            with FailOnError(self._control):
+                self._switchboard.mailbox.connect_to([caller])
+
+        Task("connect", connect)
 
     def _dial(self, rank: int) -> None:
         self._dialling = {task for task in self._dialling if not task.poll(0)}

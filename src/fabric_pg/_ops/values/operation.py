@@ -44,6 +44,8 @@ class Operation:
     source: str = ""
     # Of the first exchange.
     number: int | None = None
+    # A replayed exchange has no number and no line, which a backward pass needs.
+    may_replay: bool = True
 
     def __post_init__(self) -> None:
         self.comm.require_usable()
@@ -66,14 +68,14 @@ class Operation:
         return result
 
     def replay(self, prepare: Callable[..., Plan[T]], *arguments: Any) -> T:
-        """Like `run`, through the plan cache. Not if a backward pass needs its line, or the cache would grow large."""
-        if self.source or not are_short(self.terms):
+        """Like `run`, through the plan cache. Long terms would make that large."""
+        if not (self.may_replay and are_short(self.terms)):
             return self.run(prepare, *arguments)
         planner = cast(Callable[..., Plan[T]], _Renamed(prepare, self.op, self.terms))
         return self.comm.replay_or_exchange(planner, arguments, self.timeout)
 
     def expect_backward(self) -> None:
-        self.describe()
+        self.may_replay = False
 
     def confirm_read(self, value: Any) -> None:
         """Once the host has read it for a Python result. An aborted NCCL call may have written it.
@@ -87,7 +89,9 @@ class Operation:
 
     def for_backward(self) -> "Operation":
         """The number keeps two backward passes that look alike from being taken for each other."""
-        return Operation(self.comm, self.timeout, f"{self.op}.backward", (f"of call {self.number}",), self.source)
+        return Operation(
+            self.comm, self.timeout, f"{self.op}.backward", (f"of call {self.number}",), self.source, may_replay=False
+        )
 
     def disagree(self, reason: Reason, values: Mapping[int, str], sources: Mapping[int, str]) -> NoReturn:
         """For what the members learn of each other in an exchange. Both mappings are by member."""

@@ -65,9 +65,6 @@ class GlooWire(Wire):
         end = _HEAD.size + _HEAD.unpack_from(inbox := self._inboxes[0])[0]
         return inbox[end : end + _SEAL.size] == self._next_seal
 
-    def is_flushed(self) -> bool:
-        return not self._unsent
-
     def expect_data(self, target: Tensor) -> None:
         if (work := self._start("recv", [target], _DATA_TAG)) is not None:
             self._arrivals.append(work)
@@ -98,7 +95,7 @@ class GlooWire(Wire):
         if self._watcher is not None and not self._is_awaited:
             self.abort()
             self._watcher.poll(_JOIN_SECONDS)
-        self.problem = self.problem or "this rank has closed the connection"
+        self.fail("this rank has closed the connection")
         self._backend = None
         self._receives.clear()
         self._sends.clear()
@@ -145,11 +142,11 @@ class GlooWire(Wire):
         try:
             return None if self._backend is None else getattr(self._backend, operation)(tensors, self._peer, tag)
         except RuntimeError as error:
-            self.problem = self.problem or str(error)
+            self.fail(str(error))
             return None
 
     def _wait(self, work: NativeWork) -> None:
         try:
             wait_natively(work, _NEVER)
         except RuntimeError as error:
-            self.problem = self.problem or str(error)
+            self.fail(str(error))

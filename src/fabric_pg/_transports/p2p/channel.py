@@ -5,6 +5,7 @@ data if need be, and sends a receipt. So no data arrives unless the calls agree,
 """
 
 import ctypes
+import functools
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -26,6 +27,8 @@ _INLINE_BYTES = 16 << 10
 
 # A message that has come before its receive: the sender, its number, its digest, and the frame.
 _Offer = tuple[int, int, int, bytearray]
+# Whether a frame will arrive without another call on this rank.
+_HasLeft = Callable[[], bool]
 
 
 class Channel:
@@ -67,22 +70,14 @@ class Channel:
         self, is_send: bool, peers: Sequence[int], tag: int, label: int, data: Tensor, call: Call
     ) -> "Message":
         message = Message(self, peers, label, data, call)
-        with self.mailbox:
-            if is_send:
-                self._offer(message, tag)
-            else:
-                self._receive(message, tag)
+        self.mailbox.under_lock(self._offer if is_send else self._receive, message, tag)
         return message
 
-    def send_note(self, ranks: Collection[int], note: bytearray | memoryview) -> None:
-        """Nothing waits for its receipt. The notes to one rank keep their order."""
+    def send_note(self, ranks: Collection[int], note: bytearray | memoryview) -> Callable[[int], bool]:
+        """It gets no receipt, and keeps its order. The result tells whether it is on its way to a rank."""
         frame = HEADER.pack(NOTE, 0, self.id, 0, 0) + note
-        with self.mailbox:
-            for rank in ranks:
-                self.mailbox.wire_to(rank).send(frame)
-
-    def is_flushed(self, rank: int) -> bool:
-        return self.mailbox.wire_to(rank).is_flushed()
+        sent = {rank: self.mailbox.under_lock(self._send, rank, frame) for rank in ranks}
+        return lambda rank: sent[rank]()
 
     def has_note(self, rank: int) -> bool:
         return bool(self._notes[rank])
@@ -118,9 +113,13 @@ class Channel:
         else:
             self._departed.add(sender)
 
-    def answer(self, rank: int, kind: int, number: int, payload: bytes = b"") -> None:
+    def answer(self, rank: int, kind: int, number: int, payload: bytes = b"") -> _HasLeft:
         """Under the mailbox's lock."""
-        self.mailbox.wire_to(rank).send(HEADER.pack(kind, 0, self.id, number, 0) + payload)
+        return self._send(rank, HEADER.pack(kind, 0, self.id, number, 0) + payload)
+
+    def _send(self, rank: int, frame: bytes) -> _HasLeft:
+        (wire := self.mailbox.wire_to(rank)).send(frame)
+        return functools.partial(wire.has_passed, wire.mark())
 
     def _offer(self, message: "Message", tag: int) -> None:
         number, length = next(self._numbers), message.data.nbytes
@@ -162,14 +161,13 @@ class Channel:
             self._confirm(message, sender, number)
 
     def _confirm(self, message: "Message", sender: int, number: int) -> None:
-        self.answer(sender, RECEIPT, number)
-        message.end()
+        message.end(self.answer(sender, RECEIPT, number))
 
 
 class Message:
     """A `send` or a `recv` under way."""
 
-    __slots__ = ("_channel", "_has_ended", "_other", "_refused", "call", "data", "label", "peers")
+    __slots__ = ("_channel", "_has_receipt_left", "_other", "_refused", "call", "data", "label", "peers")
 
     def __init__(self, channel: Channel, peers: Sequence[int], label: int, data: Tensor, call: Call) -> None:
         self.peers = peers
@@ -177,7 +175,8 @@ class Message:
         self.data = data
         self.call = call
         self._channel = channel
-        self._has_ended = False
+        # None until it has ended.
+        self._has_receipt_left: _HasLeft | None = None
         # If the two differ: on the receiver the number of the offer, and on the sender the receiver's call.
         self._refused: int | None = None
         self._other: Call | None = None
@@ -188,8 +187,8 @@ class Message:
     def pair_with(self, sender: int) -> None:
         self.peers = (sender,)
 
-    def end(self) -> None:
-        self._has_ended = True
+    def end(self, has_receipt_left: _HasLeft = lambda: True) -> None:
+        self._has_receipt_left = has_receipt_left
 
     def refuse(self, number: int) -> None:
         self._refused = number
@@ -199,7 +198,7 @@ class Message:
 
     def is_done(self) -> bool:
         """A receipt that is still here would keep the sender waiting."""
-        return self._has_ended and self._channel.is_flushed(self.peers[0])
+        return self._has_receipt_left is not None and self._has_receipt_left()
 
     def is_ready(self) -> bool:
         """Whether `poll` has something to do or to tell."""
@@ -221,11 +220,11 @@ class Message:
         if self._other is not None:
             calls = {channel.rank: self.call, self.peers[0]: self._other}
             raise DisagreementError({channel.ranks.index(rank): call for rank, call in calls.items()})
-        with channel.mailbox:
-            number, self._refused = self._refused, None
-            if number is not None:
-                channel.answer(self.peers[0], MISMATCH, number, replace(self.call, earlier=()).encode())
-                return False
+        number, self._refused = self._refused, None
+        if number is not None:
+            own = replace(self.call, earlier=()).encode()
+            channel.mailbox.under_lock(channel.answer, self.peers[0], MISMATCH, number, own)
+            return False
         if problem := channel.why_gone(self.peers[0]):
             raise BrokenConnectionError(problem)
         return False

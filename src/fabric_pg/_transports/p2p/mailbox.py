@@ -5,7 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol, TypeVar
 
 from fabric_pg._c10d.backends import Backend
 from fabric_pg._errors import nested_call_error
@@ -13,6 +13,8 @@ from fabric_pg._transports.gloo.wire import GlooWire
 from fabric_pg._transports.p2p.wire import Bell, ThreadBell, Wire
 from fabric_pg._transports.shm import native
 from fabric_pg._transports.shm.wire import ShmWire
+
+T = TypeVar("T")
 
 # Of every frame: its kind, a tag, its channel, a number and a digest. Data behind it is aligned for any dtype.
 HEADER = struct.Struct("=B3xIQQQ")
@@ -32,20 +34,8 @@ class Awaited(Protocol):
     def is_ready(self) -> bool: ...
 
 
-class _Anything(NamedTuple):
-    """A wait that lasts until its time is up."""
-
-    peers: Collection[int]
-
-    def is_ready(self) -> bool:
-        return False
-
-
 class Mailbox:
-    """Whichever thread waits takes the frames from all wires, and hands them to `deliver`.
-
-    As a context manager it is the lock under which wires and channels change.
-    """
+    """Whichever thread waits takes the frames from all wires, and hands them to `deliver`."""
 
     def __init__(
         self,
@@ -68,16 +58,16 @@ class Mailbox:
         self._is_busy = False
         self.is_closed = False
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        if self._is_busy:
-            self._lock.release()
-            raise nested_call_error()
-        self._is_busy = True
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self._is_busy = False
-        self._lock.release()
+    def under_lock(self, function: Callable[..., T], *arguments: Any) -> T:
+        """For all that changes a wire or a channel. Ctrl+C could come between the methods of a context manager."""
+        with self._lock:
+            if self._is_busy:
+                raise nested_call_error()
+            try:
+                self._is_busy = True
+                return function(*arguments)
+            finally:
+                self._is_busy = False
 
     def ranks(self) -> list[int]:
         return list(self._wires)
@@ -93,19 +83,22 @@ class Mailbox:
         """Call it under the lock. The first call for a rank on another host begins to connect."""
         if (wire := self._wires.get(rank)) is None:
             wire = self._add_remote(rank)
-            self._dial(rank)
+            try:
+                self._dial(rank)
+            except Exception as error:
+                wire.fail(str(error))
+                raise
         return wire
 
     def connect_to(self, ranks: Collection[int]) -> None:
-        with self:
-            for rank in ranks:
-                self.wire_to(rank)
+        for rank in ranks:
+            self.under_lock(self.wire_to, rank)
 
     def connect(self, rank: int, backend: Backend | str) -> None:
         """Call it under the lock, with a backend of the two ranks, or with why there is none."""
         wire = self._remote.get(rank) or self._add_remote(rank)
         if isinstance(backend, str):
-            wire.problem = backend
+            wire.fail(backend)
         elif not self.is_closed:
             wire.connect(backend)
         self._bell.ring()
@@ -118,7 +111,7 @@ class Mailbox:
             for rank, wire in self._wires.items():
                 # Another thread may have just taken what this one waits for.
                 if wire.has_news() or self._is_busy:
-                    self._drain(rank, wire)
+                    self.under_lock(self._drain, rank, wire)
             if awaited.is_ready():
                 return True
             now = time.monotonic()
@@ -127,14 +120,14 @@ class Mailbox:
                 break
             if not self._remote or self._watch(awaited, now - start if is_urgent else _LOOKING_SECONDS):
                 bell.await_ring(seen, start + seconds - now)
-        with self:
-            for wire in self._wires_of(awaited):
-                wire.check()
+        for wire in self._wires_of(awaited):
+            self.under_lock(wire.check)
         return awaited.is_ready()
 
-    def serve(self, peers: Collection[int], seconds: float) -> None:
-        """Take frames for so long, for the sake of other threads."""
-        self.wait(_Anything(peers), seconds, is_urgent=False)
+    def drain(self) -> None:
+        """Take the frames that are there."""
+        for rank, wire in self._wires.items():
+            self.under_lock(self._drain, rank, wire)
 
     def stop(self) -> None:
         """End this rank's waits. No frame is delivered from here on."""
@@ -167,9 +160,8 @@ class Mailbox:
         return [wire for rank in awaited.peers if (wire := self._wires.get(rank)) is not None]
 
     def _drain(self, rank: int, wire: Wire) -> None:
-        with self:
-            while not self.is_closed and (frame := wire.receive()) is not None:
-                self._deliver(rank, frame)
+        while not self.is_closed and (frame := wire.receive()) is not None:
+            self._deliver(rank, frame)
 
     def _watch(self, awaited: Awaited, waited: float) -> bool:
         """Returns whether the bell will ring for it. Otherwise, look again."""
@@ -180,7 +172,6 @@ class Mailbox:
         elif waited < _LOOKING_SECONDS:
             time.sleep(_NAP_SECONDS)
         else:
-            with self:
-                for wire in silent:
-                    wire.watch()
+            for wire in silent:
+                self.under_lock(wire.watch)
         return False

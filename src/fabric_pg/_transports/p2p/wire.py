@@ -18,6 +18,9 @@ class Wire(ABC):
         self._longest = longest_frame
         self._parts: list[bytearray] = []
 
+    def fail(self, problem: str) -> None:
+        self.problem = self.problem or problem or "the connection has broken"
+
     def send(self, frame: bytes) -> None:
         if len(frame) <= self._longest:
             self._put(frame)
@@ -39,9 +42,13 @@ class Wire(ABC):
     def has_news(self) -> bool:
         """Whether `receive` has anything to do."""
 
-    @abstractmethod
-    def is_flushed(self) -> bool:
-        """Whether all that was sent will arrive without another call on this end."""
+    def mark(self) -> int:
+        """Stands for all that has been sent so far."""
+        return 0
+
+    def has_passed(self, mark: int) -> bool:
+        """Whether all up to `mark` will arrive without another call on this end. What came later may take for ever."""
+        return True
 
     @abstractmethod
     def expect_data(self, target: Tensor) -> None:

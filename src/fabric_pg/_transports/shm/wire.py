@@ -21,14 +21,19 @@ class ShmWire(Wire):
         self._member = member
         self._rank = rank
         self._outbox: deque[bytes | _Rest] = deque()
+        # How many items have left it.
+        self._flushed = 0
         self._expected: deque[_Rest] = deque()
         self._arriving: _Rest | None = None
 
     def has_news(self) -> bool:
         return self._pipes.has_data(self._member) or bool(self._outbox)
 
-    def is_flushed(self) -> bool:
-        return not self._outbox
+    def mark(self) -> int:
+        return self._flushed + len(self._outbox)
+
+    def has_passed(self, mark: int) -> bool:
+        return self._flushed >= mark
 
     def expect_data(self, target: Tensor) -> None:
         self._expected.append(_Rest(target))
@@ -79,9 +84,11 @@ class ShmWire(Wire):
             if not is_out:
                 return
             outbox.popleft()
+            self._flushed += 1
 
     def _break(self, problem: str) -> None:
-        self.problem = problem
+        self.fail(problem)
+        self._flushed += len(self._outbox)
         self._outbox.clear()
 
 

@@ -85,8 +85,8 @@ class TreeTransport:
             else:
                 own = merge([own, theirs] if self._is_first_twin else [theirs, own])
         if children:
-            channel.send_note(children, self._envelopes.for_children(request, own))
-            yield _Neighbours(channel, children, channel.is_flushed)
+            has_left = channel.send_note(children, self._envelopes.for_children(request, own))
+            yield _Neighbours(channel, children, has_left)
         return own
 
 
