@@ -139,6 +139,9 @@ def test_each_wrong_name_has_its_error_and_lists_what_exists():
 @pytest.mark.slow
 def test_fifty_groups_leave_nothing_while_their_handles_remain():
     def work(collective):
+        # The first mesh opens the connection to the store that all later ones use.
+        dist.barrier(collective["node"].group)
+        collective.barrier()
         before, handles = Resources.now(), []
         for number in range(50):
             handles.append(collective.groups.create(f"group-{number % 2}", [0, 1, 2]))

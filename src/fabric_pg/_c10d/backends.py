@@ -164,10 +164,6 @@ def gloo_context_count(backend: Backend) -> int:
     return len(backend.options._devices)
 
 
-def sender_of(work: NativeWork) -> int:
-    return int(work._source_rank())
-
-
 def timeout_of(group: ProcessGroup) -> float | None:
     for backend in backends_of(group):
         with contextlib.suppress(AttributeError, RuntimeError):

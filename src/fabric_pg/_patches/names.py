@@ -80,7 +80,7 @@ NAMES = (
     Names("torch.distributed.utils", "_sync_module_states"),
     Names("torch.nn.Module", "_ddp_params_and_buffers_to_ignore", _optional),
     Names(_NATIVE, "_register_process_group _unregister_all_process_groups _unregister_process_group"),
-    Names(_NATIVE, "AllreduceOptions _create_work_from_future Work._source_rank Work.boxed Work.unbox"),
+    Names(_NATIVE, "AllreduceOptions _create_work_from_future Work.boxed Work.unbox"),
     Names(f"{_NATIVE}.ProcessGroup", "_device_types _get_backend _register_backend _set_default_backend"),
     Names(f"{_NATIVE}.ProcessGroup", "_end_coalescing _set_group_desc _set_group_name _start_coalescing unbox"),
     Names(f"{_NATIVE}.ProcessGroupGloo", "_get_sequence_number_for_group _set_default_timeout create_device options"),
