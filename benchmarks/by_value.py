@@ -65,6 +65,7 @@ def measure(fabric):
 
     work = {
         "`compute()` of 4 metrics": (computing(lambda it: it), computing(collective.bind_metric), 3),
+        "`mean` of a float": (lambda: fabric.all_reduce(1.0), lambda: collective.mean(1.0), 50),
         "`mean` of 20 scalars": (lambda: fabric.all_reduce(scalars), lambda: collective.mean(scalars), 5),
         "`cat` of 10 MB a rank": (raw_gather, lambda: collective.cat(rows), 2),
     }
@@ -74,7 +75,7 @@ def measure(fabric):
         ours()
         exchanges = collective.status().groups["world"].calls - before
         theirs, own = medians(stock, ours, calls=calls)
-        fabric.print(f"| {label} | {theirs * 1e3:.2f} | {own * 1e3:.2f} | {theirs / own:.2f} | {exchanges} |")
+        fabric.print(f"| {label} | {theirs * 1e3:.3f} | {own * 1e3:.3f} | {theirs / own:.2f} | {exchanges} |")
     fabric.print(f"\nPeak memory of `cat`: {extra:.2f} times its result")
 
 
