@@ -30,10 +30,12 @@ from fabric_pg._control.heartbeat import Heartbeat
 from fabric_pg._control.roll_call import roll_call
 from fabric_pg._elastic import election, standby_store
 from fabric_pg._elastic.recovery_clock import RecoveryClock
+from fabric_pg._insight.record import Recorder
 from fabric_pg._network import offers
 from fabric_pg._process.processes import ProcessId
 from fabric_pg._process.stacks import ProgramThread
 from fabric_pg._runtime import mesh
+from fabric_pg._runtime.generation import Generation
 
 LOOPBACK = "127.0.0.1"
 RANKS_PER_HOST, RANKS_PER_PROCESS = 8, 32
@@ -96,6 +98,15 @@ def share_the_cores(is_near_victim):
     offers._try_devices = lambda binding: []
     # A rank would otherwise read the stacks of all the others in its process, again and again.
     ProgramThread.describe = functools.cache(ProgramThread.describe)
+
+
+def put_off_cleanup():
+    """A rank that knows of a failure aborts its groups and writes a record, on the cores of those that do not yet."""
+
+    def later(function):
+        return lambda *arguments: (time.sleep(3), function(*arguments))
+
+    Generation._abort, Recorder._run = later(Generation._abort), later(Recorder._run)
 
 
 def process_id():
@@ -187,7 +198,7 @@ def measure(size):
             pipe.send(step)
         start = time.monotonic()
         if step == "kill":
-            time.sleep(1 + size / 256)
+            time.sleep(1 + size / 512)
             start = time.monotonic()
             processes[-1].kill()
             pipes.pop()
@@ -219,7 +230,10 @@ def measure(size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[64, 256, 1024])
+    parser.add_argument("--put-off-cleanup", action="store_true", help=put_off_cleanup.__doc__)
     arguments = parser.parse_args()
+    if arguments.put_off_cleanup:
+        put_off_cleanup()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     torch.set_num_threads(1)
