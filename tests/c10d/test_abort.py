@@ -96,10 +96,11 @@ def test_abort_under_live_traffic():
 
 def test_abort_frees_torchs_own_calls_on_our_groups():
     def work(collective):
+        group = collective["all" if collective.rank else "world"].group
+        collective.barrier()
         if collective.rank == 2:
             time.sleep(0.3)
             return collective.abort()
-        group = collective[("world", "all")[collective.rank]].group
         return type(error_of(lambda: dist.all_reduce(torch.ones(1), group=group))[0])
 
     assert on_ranks(work, 3, groups={"all": [0, 1, 2]}) == [AbortedError, AbortedError, None]

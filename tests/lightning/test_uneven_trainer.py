@@ -16,6 +16,7 @@ from models import QUIET
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabric_pg import MismatchError, TorchCollective
+from fabric_pg._c10d.invocation import shows_reductions
 
 needs_meeting = needs("lightning>=2.5.2", "the meeting before each step")
 
@@ -112,6 +113,7 @@ def test_a_sigterm_for_a_forked_child_does_not_stop_the_fit():
     assert in_processes(work, 2) == [(4, False)] * 2
 
 
+@pytest.mark.skipif(not shows_reductions(), reason="DDP's reductions stay on Gloo, and are counted there")
 def test_the_agreement_makes_no_call_on_the_programs_groups():
     def work(rank):
         def count(trainer):

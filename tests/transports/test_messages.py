@@ -164,6 +164,12 @@ def test_a_replayed_message_that_differs_writes_nothing_and_shows_both_lines():
         assert "recv(float32[3], src=0)" in message
 
 
+def test_a_deadlock_of_messages_shows_their_tags_and_says_what_pairs():
+    for ending in endings_of(lambda it: exchange(it, torch.zeros(1), tag=it.rank + 1), 2):
+        for part in ("dst=1, tag=1)", "src=0, tag=2)", "use `sendrecv`"):
+            assert part in str(ending.error)
+
+
 def test_a_replayed_message_has_its_deadline():
     def work(collective):
         for _ in range(2):

@@ -25,6 +25,10 @@ _SAME_ARGUMENTS = (
     "Every member must give the same dtype, shape, reduction and root. "
     "For tensors of different lengths, use `collective.cat`."
 )
+_MESSAGES = (
+    "A `send` waits for a `recv` of the same group, tag, dtype and shape. "
+    "The collective's never pair with torch's. For a ring, use `sendrecv`."
+)
 _SKIPPED = (
     "Has a rank skipped a batch, as after an exception or by returning None, or has it run out of data? "
     "Every rank must run the same number of backward passes."
@@ -66,6 +70,8 @@ def likely_cause(positions: Sequence[Position]) -> str:
         return _KEYS if topics == {LOG} else _METRICS
     if DDP_GRADIENTS in topics and len(topics) > 1:
         return _SKIPPED
+    if all(call["call"].startswith(("send(", "recv(")) for call in calls):
+        return _MESSAGES
     is_one_call = len({(call["call"].partition("(")[0], call["number"], call["source"]) for call in calls}) == 1
     return _SAME_ARGUMENTS if is_one_call and len({call["group"] for call in calls}) == 1 else SAME_CALLS
 

@@ -25,7 +25,7 @@ from fabric_pg._foreign.operations import Operation
 from fabric_pg._foreign.origins import Origins
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transfer, Transport, spec
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, Transfer, Transport, spec, tag_terms
 
 P2P_OPERATORS = {"send": "send", "recv_": "recv", "recv_any_source_": "recv"}
 # How often a call that waits asks whether a member has torn its collective down.
@@ -109,7 +109,7 @@ class Lane(ABC):
         if len(tensors) != 1 or tag < 0 or not is_other_member:
             return None
         rank = None if peer is None else members.ranks[peer]
-        terms = (spec(tensors[0]), f"{'dst' if op == 'send' else 'src'}={rank}", *([f"tag={tag}"] if tag else []))
+        terms = (spec(tensors[0]), f"{'dst' if op == 'send' else 'src'}={rank}", *tag_terms(tag))
         call = self._origins.describe(op, terms, invocation.caller)
         self._origins.remember(members.name, call, None)
         self.control.journal.note_call(members.name, call)

@@ -19,7 +19,7 @@ from fabric_pg._ops.reductions import Reduction, as_reduction, find_reduction, n
 from fabric_pg._ops.validation import require_alike, require_each, require_input, require_output
 from fabric_pg._transports.nccl import StreamEvent
 from fabric_pg._transports.pieces import as_bytes
-from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request, spec
+from fabric_pg._transports.protocol import TAG_LIMIT, Call, Request, spec, tag_terms
 
 
 def barrier(comm: Communicator) -> Plan[None]:
@@ -185,7 +185,7 @@ def send(comm: Communicator, tensor: Tensor, dst: Any, group_dst: Any, tag: Any)
     staging = Staging(_device_for_message(comm, tensor, tag))
     with inference_mode():
         request = Request("send", sends={peer: as_bytes(staging.values(tensor))}, tag=tag)
-    call = Call("send", (spec(tensor), f"dst={comm.members.ranks[peer]}"))
+    call = Call("send", (spec(tensor), f"dst={comm.members.ranks[peer]}", *tag_terms(tag)))
     return Plan(call, request, Finish(None), staging.device)
 
 
@@ -198,7 +198,9 @@ def recv(comm: Communicator, tensor: Tensor, src: Any, group_src: Any, tag: Any)
         raise ValueError("NCCL cannot receive from any sender. Give `src`, or a `tag` above 0 on both sides.")
     with inference_mode():
         request = Request("recv", receives=dict.fromkeys(peers, staging.to_fill(tensor)), tag=tag)
-    call = Call("recv", (spec(tensor), f"src={comm.members.ranks[peers[0]] if len(peers) == 1 else None}"))
+    call = Call(
+        "recv", (spec(tensor), f"src={comm.members.ranks[peers[0]] if len(peers) == 1 else None}", *tag_terms(tag))
+    )
     return Plan(call, request, staging.returning(tensor), staging.device)
 
 

@@ -110,7 +110,8 @@ class Rendezvous:
         identities = [values[rank][2] for rank in sorted(values)]
         # A process that joins needs Gloo to get its state.
         self._charter = Charter(self._token, identities, main_address if isinstance(choice, Binding) else None)
-        return GlooNetwork(self._control.rank, choice, devices)
+        # A job of one rank may fork its workers next, and closing a device there would abort them.
+        return GlooNetwork(self._control.rank, choice, devices if self._control.size > 1 else [])
 
     def membership(self) -> Membership:
         """The members of the first generation, from which the first recovery starts."""

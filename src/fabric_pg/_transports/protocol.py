@@ -43,6 +43,10 @@ def _spec(dtype: torch.dtype, shape: torch.Size) -> str:
     return f"{str(dtype).removeprefix('torch.')}{'[1]' if shape.numel() == 1 else list(shape)}"
 
 
+def tag_terms(tag: int) -> tuple[str, ...]:
+    return (f"tag={tag}",) if tag else ()
+
+
 class Moment(NamedTuple):
     """Where a Trainer is in its run."""
 
