@@ -6,8 +6,6 @@ which the watchdog sees, only if it is slow or goes wrong.
 
 import contextlib
 import enum
-import functools
-import os
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -79,7 +77,6 @@ class PlanCache:
         self._records = Records(members, transport)
         self._blockers = control.tracker.blockers(key)
         self._messages = Counters()
-        self._pid = os.getpid()
         # The tensors are there to outlive the transfer. The last is the calling thread.
         self._unfinished: list[tuple[Record, int, Any, tuple[Tensor, ...], int]] = []
         self._replayer = native.Replayer(
@@ -121,7 +118,7 @@ class PlanCache:
         if (signature := self._replayer.signature_of(planner, arguments, timeout)) is None:
             return _MISS
         record = self._records.by_key.get(signature[0]) or self._records.resize(*signature)
-        if record is None or self._blockers or os.getpid() != self._pid:
+        if record is None or self._blockers or not self._control.is_own_process:
             return _MISS
         label, written, _, nbytes, call, _, (is_send, peers, tag) = record  # type: ignore[misc]
         tensors, start = signature[1], now()
@@ -154,8 +151,13 @@ class PlanCache:
         record, number, result, tensors, _ = self._unfinished[0]
         op = self._new_op(record, number, self._members.ranks, is_blocking=False)
         self._blockers.add(op)
-        complete = functools.partial(self._complete, op, self._resume(op), (result, tensors))
-        outcome = run_on_worker("calls", lambda: complete()[0])
+        transfer = self._resume(op)
+
+        def complete(_kept_alive: tuple[Tensor, ...] = tensors) -> Any:
+            self._complete(op, transfer)
+            return result
+
+        outcome = run_on_worker("calls", complete)
         return CpuWork(self._control, op, outcome)._counted_in(self._counters)
 
     def note_interruption(self, error: BaseException) -> None:
@@ -194,11 +196,10 @@ class PlanCache:
         finally:
             self._control.tracker.end(op)
 
-    def _complete(self, op: PendingOp, transfer: Transfer, result: Any = None) -> Any:
+    def _complete(self, op: PendingOp, transfer: Transfer) -> None:
         try:
             with FailOnError(self._control, op, self._members.ranks):
                 await_transfer(self._control, transfer)
         finally:
             self._control.tracker.end(op)
             self._blockers.discard(op)
-        return result

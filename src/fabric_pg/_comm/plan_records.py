@@ -56,10 +56,10 @@ class Records:
         self, key: Key, tensors: Sequence[Tensor], arguments: Sequence[Any], plan: Plan[Any], seconds: float
     ) -> None:
         finish, request = plan.finish, plan.request
-        is_plain = plan.after is None and isinstance(finish, Finish) and not finish.copies
-        if not is_plain or key in self.by_key or any(map(Tensor.is_complex, tensors)):
+        if plan.after is not None or not isinstance(finish, Finish) or finish.copies:
             return
-        assert isinstance(finish, Finish)
+        if key in self.by_key or any(map(Tensor.is_complex, tensors)):
+            return
         lengths = tuple(tensor.nbytes for tensor in tensors)
         places = {tensor.data_ptr(): index for index, tensor in enumerate(tensors) if lengths[index]}
         pieces = [piece for side in (request.sends, request.receives) for piece in side.values() if piece.nbytes]

@@ -125,9 +125,9 @@ class Heartbeat:
             self._answer_roll_call(store, alarms)
         if is_look and control.poll_local_processes(store):
             return
-        if is_beat and (cause := self._check_successor(store)):
-            control.publish(store, cause)
         if is_beat:
+            if cause := self._check_successor(store):
+                control.publish(store, cause)
             self._expire_hopeless_receives(store)
 
     def _answer_roll_call(self, store: ControlStore, alarms: int) -> None:

@@ -18,7 +18,7 @@ from fabric_pg._errors import CollectiveError
 from fabric_pg._process.clock import MANY_RANKS, Deadline
 from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._process.threads import Role, Task
-from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer
+from fabric_pg._transports.protocol import BrokenConnectionError, Call, DisagreementError, Transfer, connection_from
 
 T = TypeVar("T")
 
@@ -103,9 +103,7 @@ def connect_interruptibly(control: ControlPlane, connect: Callable[[], T]) -> T:
     """Run one of torch's blocking constructors, and give up on it if the job fails."""
     task = Task("connect", connect)
     await_transfer(control, task)
-    if isinstance(task.error, RuntimeError) and resource_limit_hit(task.error) is None:
-        raise BrokenConnectionError(str(task.error))
-    return task.result()
+    return connection_from(task)
 
 
 def meet(

@@ -87,9 +87,8 @@ class SharedMemory:
         self._hosts = {peer: peer if host in spoilt else host for peer, host in self._hosts.items()}
         if link is None or self._hosts[self._rank] == self._rank:
             return None, {}
-        self._may_spin = functools.reduce(int.__or__, (int(cores[peer], 16) for peer in local)).bit_count() >= len(
-            local
-        )
+        usable_cores = functools.reduce(int.__or__, (int(cores[peer], 16) for peer in local))
+        self._may_spin = usable_cores.bit_count() >= len(local)
         if self._may_spin:
             link.allow_spinning()
         return link, {peer: place for place, peer in enumerate(local) if peer != self._rank}

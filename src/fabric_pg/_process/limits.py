@@ -17,7 +17,7 @@ if sys.platform != "win32":
 
 # For the program's own files.
 _SPARE = 128
-# Two backends for the world and for each of a few groups.
+# The world and a few groups may each come to have a mesh and a process group.
 _MESHES = 8
 # Beside its sockets, a backend may open a device and a connection to the store.
 _OVERHEAD = 12

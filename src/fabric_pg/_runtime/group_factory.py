@@ -257,10 +257,8 @@ class GroupFactory:
                 connect_interruptibly(control, holder.get)
             if wiring is None:
                 return MissingTransport(), None
-            shared, channel = (
-                wiring.share_memory(members, key, self._meetings_of(op)),
-                wiring.open_channel(members, key),
-            )
+            shared = wiring.share_memory(members, key, self._meetings_of(op))
+            channel = wiring.open_channel(members, key)
             if isinstance(shared, ShmTransport):
                 return shared, channel
             tree = wiring.new_tree(members, key, channel, shared)

@@ -105,10 +105,8 @@ class Rescue:
         # The groups that FSDP shards over may have one name for different ranks.
         key = f"{members.name}-{members.ranks[0]}"
         if key not in self._transports:
-            channel, hosts = (
-                self._switchboard.open_channel(key, members.ranks),
-                [[index] for index in range(members.size)],
-            )
+            channel = self._switchboard.open_channel(key, members.ranks)
+            hosts = [[index] for index in range(members.size)]
             mesh = self._backends.new_mesh(members, key)
             self._transports[key] = TreeTransport(self._backends.transport_name, channel, hosts, True, mesh, None)
         return self._transports[key]

@@ -4,12 +4,16 @@ import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from fabric_pg._process.limits import resource_limit_hit
+from fabric_pg._process.threads import Task
 from fabric_pg._text import clip, fingerprint
+
+T = TypeVar("T")
 
 Kind = Literal[
     "barrier",
@@ -185,6 +189,13 @@ class Transport(Protocol):
 
 class BrokenConnectionError(Exception):
     """A peer's connection is gone. The control plane finds out why."""
+
+
+def connection_from(connecting: Task[T]) -> T:
+    """The result of one of torch's constructors. Its error is the network's, unless this process has hit a limit."""
+    if isinstance(connecting.error, RuntimeError) and resource_limit_hit(connecting.error) is None:
+        raise BrokenConnectionError(str(connecting.error))
+    return connecting.result()
 
 
 class DisagreementError(Exception):

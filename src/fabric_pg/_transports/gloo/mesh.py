@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fabric_pg._c10d.abort import close_sockets
 from fabric_pg._c10d.backends import REDUCE_OPS, Backend, NativeWork, options
-from fabric_pg._process.limits import resource_limit_hit
 from fabric_pg._process.threads import Task
 from fabric_pg._transports.gloo.work import NativeTransfer, native_timeout
 from fabric_pg._transports.pieces import FOLDS, as_bytes, deliver
-from fabric_pg._transports.protocol import BrokenConnectionError, Request, Steps, Transfer
+from fabric_pg._transports.protocol import BrokenConnectionError, Request, Steps, Transfer, connection_from
 
 # Up to here Gloo's ring spends its time on its many steps. Beyond, it wins by needing no copy of the data.
 _TWO_STEP_BYTES = 4 << 20
@@ -39,9 +38,7 @@ class Mesh:
     def move(self, request: Request, seconds: float) -> Steps:
         if self._backend is None and not self._is_closed:
             yield (connecting := Task("connect", lambda: self._keep(self._connect(seconds))))
-            if isinstance(connecting.error, RuntimeError) and resource_limit_hit(connecting.error) is None:
-                raise BrokenConnectionError(str(connecting.error))
-            connecting.result()
+            connection_from(connecting)
         timeout = native_timeout(seconds)
         if request.kind == "all_reduce" and request.nbytes <= _TWO_STEP_BYTES and self._size <= _TWO_STEP_MEMBERS:
             yield from self._reduce_in_two_steps(request, timeout)

@@ -108,10 +108,7 @@ class Mailbox:
         bell, start = self._bell, None
         while True:
             seen = bell.rings()
-            for rank, wire in self._wires.items():
-                # Another thread may have just taken what this one waits for.
-                if wire.has_news() or self._is_busy:
-                    self.under_lock(self._drain, rank, wire)
+            self.drain()
             if awaited.is_ready():
                 return True
             now = time.monotonic()
@@ -127,7 +124,9 @@ class Mailbox:
     def drain(self) -> None:
         """Take the frames that are there."""
         for rank, wire in self._wires.items():
-            self.under_lock(self._drain, rank, wire)
+            # Another thread may have just taken what this one waits for.
+            if wire.has_news() or self._is_busy:
+                self.under_lock(self._drain, rank, wire)
 
     def stop(self) -> None:
         """End this rank's waits. No frame is delivered from here on."""
@@ -152,7 +151,7 @@ class Mailbox:
 
     def _add_remote(self, rank: int) -> GlooWire:
         wire = self._remote[rank] = GlooWire(self._bell.ring)
-        # A copy, since `wait` goes through them without the lock.
+        # A copy, since `drain` goes through them without the lock.
         self._wires = {**self._wires, rank: wire}
         return wire
 
