@@ -1,9 +1,11 @@
 import dataclasses
+import gc
 import logging
 import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from harness import FOREVER, endings_of, error_of, event, in_processes, message_of, on_ranks, soon, stay_away
 
 from fabric_pg import Abort, AbortedError, AbortState, AbortTorchDistributed, PeerFailedError, TorchCollective
+from fabric_pg._process.clock import Deadline
 from fabric_pg.testing import run
 
 pytestmark = pytest.mark.usefixtures("either_transport")
@@ -104,6 +107,31 @@ def test_abort_frees_torchs_own_calls_on_our_groups():
         return type(error_of(lambda: dist.all_reduce(torch.ones(1), group=group))[0])
 
     assert on_ranks(work, 3, groups={"all": [0, 1, 2]}) == [AbortedError, AbortedError, None]
+
+
+@pytest.mark.parametrize("wait", ["all_reduce", "future", "irecv"])
+def test_an_aborted_asynchronous_call_of_torchs_does_not_keep_its_callers_variables(wait):
+    def step(tensors):
+        tensors.append(weakref.ref(tensor := torch.ones(1)))
+        work = dist.irecv(tensor, 1) if wait == "irecv" else dist.all_reduce(tensor, async_op=True)
+        try:
+            work.wait()
+        finally:
+            if wait == "future":
+                work.get_future().wait()
+
+    def work(collective):
+        dist.barrier()
+        collective.barrier()
+        if collective.rank == 1:
+            time.sleep(0.3)
+            return collective.abort()
+        tensors = []
+        assert "rank 1" in str(error_of(lambda: step(tensors))[0])
+        collective.teardown()
+        return Deadline(5).poll_until(lambda: gc.collect() is not None and tensors[0]() is None)
+
+    assert on_ranks(work, 2) == [True, None]
 
 
 def test_a_collective_that_stands_alone_aborts_only_its_own():

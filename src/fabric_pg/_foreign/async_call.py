@@ -1,5 +1,6 @@
 """An asynchronous foreign call on the CPU, behind the `Work` that torch's caller gets."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -98,8 +99,9 @@ class AsyncCall:
         return gate.then(lambda _: self._result())
 
     def _result(self) -> list[Tensor]:
-        if (refusal := self._outcome.result()) is not None:
-            raise refusal
+        if (error := self._outcome.error or self._outcome.result()) is not None:
+            # A traceback holds the caller's variables, the work among them. This lives until the work is freed.
+            raise copy.copy(error).with_traceback(error.__traceback__) from error.__cause__
         return self._results
 
     def _run(self, gate: Future) -> None:
