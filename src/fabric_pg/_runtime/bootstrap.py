@@ -111,14 +111,14 @@ def _find_store(init_method: str | None, address: Address | None, spec: WorldSpe
         return open_store()
     if spec.rank == 0:
         store = open_store(is_master=True, wait_for_workers=False, multi_tenant=True)
-        if is_new:
-            Deadline(_KNOCK_SECONDS).poll_until(
-                lambda: store.add(_KNOCK_KEY, 0) >= spec.size - 1 or bool(Invitation.read(store))
-            )
+        patience = Deadline(_KNOCK_SECONDS if is_new else 0)
+        # No backoff: the store is in this process, and all ranks wait for this one.
+        while patience.remaining and store.add(_KNOCK_KEY, 0) < spec.size - 1 and not Invitation.read(store):
+            clock.sleep(_FIRST_PAUSE)
         return store
     deadline, pause = Deadline(spec.timeout), _FIRST_PAUSE
     while deadline.remaining:
-        if (found := _store_of_new_job(open_store, address, spec.rank, is_new)) is not None:
+        if (found := _store_of_new_job(open_store, address, spec, is_new)) is not None:
             return found
         clock.sleep(pause)
         pause = min(2 * pause, 2 * SLICE)
@@ -130,16 +130,17 @@ def _find_store(init_method: str | None, address: Address | None, spec: WorldSpe
     )
 
 
-def _store_of_new_job(open_store: Callable[[], Store], address: Address, rank: int, is_new: bool) -> Store | None:
+def _store_of_new_job(open_store: Callable[[], Store], address: Address, spec: WorldSpec, is_new: bool) -> Store | None:
     with contextlib.suppress(OSError, dist.DistError):
         # torch's client would retry a closed port by itself, loudly and deaf to Ctrl+C.
         socket.create_connection(address, timeout=5).close()
         store = open_store()
         if is_new and Invitation.read(store) is not None:
             return store
-        if store.add(f"{_KNOCK_KEY}/{rank}", 1) == 1:
+        if store.add(f"{_KNOCK_KEY}/{spec.rank}", 1) == 1:
             store.add(_KNOCK_KEY, 1)
         # Straight after a teardown, the last job's store may still be on this port and about to go.
-        if count_jobs(store, 0) > count_jobs(store, rank):
+        joined, patience = count_jobs(store, spec.rank), Deadline(SLICE if is_new else 0)
+        if patience.poll_until(lambda: count_jobs(store, 0) > joined, spec.size):
             return store
     return None
