@@ -124,7 +124,7 @@ def _describe_positions(positions: Positions) -> str:
 
 def _tabulate(calls: Sequence[tuple[str, CallRecord]], with_numbers: bool) -> list[str]:
     def cells(who: str, call: CallRecord) -> list[str]:
-        number = f"{call['number']} of" if call["number"] else "in"
+        number = f"call {call['number']} of" if call["number"] else "in"
         group = "the default group" if call["api"] and call["group"] == "world" else f"group {call['group']!r}"
         # Our own calls that the Trainer makes have a name in words, and a sequence that users do not see.
         if " " in call["call"].partition("(")[0]:
