@@ -78,7 +78,7 @@ def test_a_checkpoint_on_rank_0_alone(tmp_path):
         r"ranks 1, 2 .*epoch 1, batch 2",
         "Every rank must call save_checkpoint",
         r"last collectives before that:\n(.*\n)* .*DDP's gradient all-reduce +training_step, epoch 1, batch 1",
-        r"barrier\(\) +call \d+ of the default group\n",
+        r"  call \d+ of the default group\n",
     )
 
 

@@ -164,6 +164,25 @@ def test_a_replayed_message_that_differs_writes_nothing_and_shows_both_lines():
         assert "recv(float32[3], src=0)" in message
 
 
+@pytest.mark.both_transports
+def test_messages_that_differ_both_ways_fail_the_job_with_nobody_waiting():
+    def work(collective):
+        peer, length = 1 - collective.rank, 3 + collective.rank
+        exchange(collective, torch.zeros(1))
+        receive = collective.recv(torch.empty(length), peer, async_op=True)
+        collective.barrier()
+        # So that both offers are on their way before either is refused.
+        with collective._comm().cpu.channel.mailbox._lock:
+            collective.send(torch.ones(length), peer, async_op=True)
+            time.sleep(0.2)
+        assert Deadline(10).poll_until(receive.is_completed)
+        receive.wait()
+
+    for ending in endings_of(work, 2):
+        assert isinstance(ending.error, MismatchError), ending.trace
+        assert "disagree on a point-to-point call" in str(ending.error)
+
+
 def test_a_deadlock_of_messages_shows_their_tags_and_says_what_pairs():
     for ending in endings_of(lambda it: exchange(it, torch.zeros(1), tag=it.rank + 1), 2):
         for part in ("dst=1, tag=1)", "src=0, tag=2)", "use `sendrecv`"):

@@ -220,14 +220,21 @@ class Message:
         if self._other is not None:
             calls = {channel.rank: self.call, self.peers[0]: self._other}
             raise DisagreementError({channel.ranks.index(rank): call for rank, call in calls.items()})
-        number, self._refused = self._refused, None
-        if number is not None:
-            own = replace(self.call, earlier=()).encode()
-            channel.mailbox.under_lock(channel.answer, self.peers[0], MISMATCH, number, own)
-            return False
-        if problem := channel.why_gone(self.peers[0]):
+        if not self.send_refusal() and (problem := channel.why_gone(self.peers[0])):
             raise BrokenConnectionError(problem)
         return False
+
+    def send_refusal(self) -> bool:
+        """Tell the sender if this receive differs. Returns whether there was that to do."""
+        if self._refused is None:
+            return False
+        self._channel.mailbox.under_lock(self._answer_refused, replace(self.call, earlier=()).encode())
+        return True
+
+    def _answer_refused(self, own: bytes) -> None:
+        number, self._refused = self._refused, None
+        if number is not None:
+            self._channel.answer(self.peers[0], MISMATCH, number, own)
 
 
 def label_of(call: Call, nbytes: int) -> int:
