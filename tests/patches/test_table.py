@@ -139,13 +139,12 @@ def test_the_strategies_and_gloo_do_not_stay_patched_after_a_job():
         return found | {"rendezvous": distributed_c10d.rendezvous, "barrier": L.fabric.fabric._InfiniteBarrier}
 
     def work(rank):
-        before = snapshot()
+        before, frozen = snapshot(), gc.get_freeze_count()
         during = new_fabric(mesh={"dp": -1}, data_parallel="dp").launch(lambda fabric: snapshot())
         gc.collect()
         changed = [{key[1] for key in now if now[key] is not before.get(key)} for now in (during, snapshot())]
         return changed, gc.get_freeze_count() <= frozen
 
-    frozen = gc.get_freeze_count()
     assert in_processes(work, 2) == [([{"__init__", "distributed_sampler_kwargs"}, set()], True)] * 2
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import gc
 import threading
 import time
 
@@ -260,6 +261,19 @@ def test_streams_and_combined_loaders_go_on_where_they_were(kind):
     expected = with_trainer(2, functools.partial(kind, dropout=0.3))[0]
     model = functools.partial(kind, Faults((4, [0], "raise"), (8, [1], "kill"), (10, [0], "raise")), dropout=0.3)
     assert_same(with_trainer(3, model, plugin={"spares": 1}), expected, 2, is_exact=True)
+
+
+class CollectsInWorkers(Regression):
+    def train_dataloader(self):
+        # So that the old wrappers and their groups are still there when a worker is forked.
+        gc.disable()
+        return DataLoader(samples(24), batch_size=2, num_workers=1, worker_init_fn=lambda _: gc.collect())
+
+
+def test_a_loaders_worker_survives_the_garbage_of_earlier_generations():
+    expected = with_trainer(2, CollectsInWorkers)[0]
+    model = functools.partial(CollectsInWorkers, Faults(*((step, [0], "raise") for step in (2, 4, 8))))
+    assert_same(with_trainer(2, model, plugin={"max_restarts": 3}), expected, 2, is_exact=True)
 
 
 class DividesItsBatch(Regression):

@@ -1,7 +1,5 @@
 """Brings a few numbers from the GPU without waiting for it."""
 
-import os
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,16 +19,9 @@ class HostCopy:
         self._row = torch.stack([one if one.device == device else one.to(device, non_blocking=True) for one in scalars])
         self._values = self._row.to(CPU, non_blocking=self._row.is_cuda)
         self._end = StreamEvent(device) if self._row.is_cuda else None
-        _live.add(self)
 
     def poll(self, seconds: float) -> bool:
         return self._end is None or self._end.poll(seconds)
 
     def values(self) -> list[Any]:
         return self._values.tolist()
-
-
-# Freeing pinned memory would crash a forked DataLoader worker, whose garbage collector may find a closed job's.
-_live: "weakref.WeakSet[HostCopy]" = weakref.WeakSet()
-_inherited: list[HostCopy] = []
-os.register_at_fork(after_in_child=lambda: _inherited.extend(_live))

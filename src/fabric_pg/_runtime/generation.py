@@ -40,6 +40,7 @@ from fabric_pg._network.gloo_network import GlooNetwork
 from fabric_pg._process import clock
 from fabric_pg._process.clock import Deadline
 from fabric_pg._process.exit import ExitHook, is_failure, set_exit_code
+from fabric_pg._process.forks import freeze_heap_in_children
 from fabric_pg._process.logs import log
 from fabric_pg._process.signals import SIGNAL_COUNTER
 from fabric_pg._process.stacks import calling_line, threads_at_work
@@ -95,6 +96,8 @@ class Generation:
         self._is_closed = self._is_recovering = False
         self._closing = threading.RLock()
         self._until_closed = contextlib.ExitStack()
+        if spec.size > 1:
+            freeze_heap_in_children()
         store = spec.store if spec.size > 1 else None
         self.process_groups = ProcessGroups(lambda: self.spec, self._comms)
         self.control = control = ControlPlane(
